@@ -77,7 +77,7 @@ def two_device_rows(first: torch.device, second: torch.device, shape: Shape) -> 
 
 def family_rows(family: str, device: torch.device, shape: Shape) -> Iterator[Row]:
     """The two kinds of reuse that are exact, through the kernels, against the stock forward."""
-    model = _random(family, **FAMILIES[family]).to(device)
+    model = random_model(family, **FAMILIES[family]).to(device)
     engine = Engine(model, store=POOL, kernels="triton")
     request = shape.request(engine)
     with torch.no_grad():
@@ -93,14 +93,14 @@ def family_rows(family: str, device: torch.device, shape: Shape) -> Iterator[Row
         yield check_row(name, _setting(shape), error, tolerance(torch.float32))
 
 
-def _random(family: str, **options: Any) -> Any:
+def random_model(family: str, **options: Any) -> Any:
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **SIZES | options)
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
 
 def _llama() -> Any:
-    return _random("llama", num_hidden_layers=3)
+    return random_model("llama", num_hidden_layers=3)
 
 
 def _logits(engine: Engine, shape: Shape) -> Tensor:

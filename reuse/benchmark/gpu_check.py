@@ -17,6 +17,7 @@ from chunkreuse.benchmark import CASES, tables, throughput
 from chunkreuse.benchmark.cases import Shape, build_cases
 from chunkreuse.benchmark.engine_checks import FAMILIES, family_rows, tier_rows, two_device_rows
 from chunkreuse.benchmark.kernels import RandomLayer, check_row, error_rows, speed_rows
+from chunkreuse.benchmark.method_checks import METHODS, method_rows
 from chunkreuse.benchmark.models import load_engine
 from chunkreuse.benchmark.speed import decode_row, prefill_rows
 from chunkreuse.experiment.environment import environment
@@ -98,6 +99,12 @@ def check(layer: RandomLayer, tiny: bool, gpus: Sequence[torch.device]) -> Row:
         **{family: partial(family_rows, family, device, shape) for family in FAMILIES},
     }
     skipped = []
+    if not gpus:
+        skipped.append("each method against the CPU, since this machine has no GPU")
+    else:
+        groups |= {name: partial(method_rows, name, gpus[0]) for name in METHODS}
+        if not find_spec("peft") and groups.pop("SemPIC", None):
+            skipped.append("SemPIC, since peft is not installed")
     if len(gpus) < 2:
         skipped.append(f"two devices, since this machine has {'one GPU' if gpus else 'no GPU'}")
     else:

@@ -79,7 +79,7 @@ def _check(method: Method) -> None:
         raise AssertionError("\n- ".join([f"{method!r} does not conform:", *dict.fromkeys(faults)]))
 
 
-class _Bytes:
+class ByteTokenizer:
     """Enough of a tokenizer for an option that holds a text."""
 
     def encode(self, text: str, **options: object) -> list[int]:
@@ -101,7 +101,7 @@ def _engine() -> Engine:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    return Engine(model, _Bytes(), StoreConfig(device_gib=0.05))
+    return Engine(model, ByteTokenizer(), StoreConfig(device_gib=0.05))
 
 
 def _ready(engine: Engine, method: Method, changed: int | None = None, start: int = 0) -> Prompt:

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from fake_devices import FIRST, SECOND, fake_devices
 
 from chunkreuse.benchmark import CASES, gpu_check
 from chunkreuse.benchmark.cases import Shape
 from chunkreuse.benchmark.engine_checks import FAMILIES, family_rows
 from chunkreuse.benchmark.kernels import RandomLayer
+from chunkreuse.benchmark.method_checks import METHODS, method_rows
 from chunkreuse.kernels.attention import attention
 from chunkreuse.kernels.codec import CODECS
 
@@ -60,6 +62,7 @@ def test_the_gpu_check_runs_from_a_bare_checkout(tmp_path, monkeypatch):
 @pytest.fixture
 def kernels_only(monkeypatch):
     monkeypatch.setattr(gpu_check, "FAMILIES", {})
+    monkeypatch.setattr(gpu_check, "METHODS", {})
     monkeypatch.setattr(gpu_check, "tier_rows", lambda *_: [])
     monkeypatch.setattr("chunkreuse.benchmark.kernels.CODECS", {"int4": CODECS["int4"]})
 
@@ -125,3 +128,21 @@ def test_a_launch_on_the_wrong_device_fails_and_a_missing_accelerate_is_named(mo
     printed = capsys.readouterr().out
     assert f"runs on {FIRST}, with tensors on {SECOND}" in printed
     assert "NOT CHECKED: a model on two devices, since accelerate is not installed" in printed
+
+
+@without_a_gpu
+def test_a_method_that_chooses_other_tokens_on_the_device_fails(monkeypatch):
+    def score(self, layer):
+        return layer.value_deviation() * (1 if layer.slots.device == SECOND else -1)
+
+    with fake_devices():
+        (same,) = method_rows("KVShare", SECOND)
+        monkeypatch.setattr(METHODS["KVShare"], "score", score)
+        (other,) = method_rows("KVShare", SECOND)
+    assert same["ok"] and not other["ok"]
+
+
+def test_every_method_with_a_config_is_checked():
+    files = (ROOT / "conf/method").glob("*.yaml")
+    targets = {yaml.safe_load(file.read_text()).get("_target_") for file in files} - {None}
+    assert {target.rpartition(".")[2] for target in targets} == set(METHODS)

@@ -158,7 +158,7 @@ def attending(readers: Sequence[Reader]) -> dict[int, Tensor]:
 
 def groups(keys: np.ndarray) -> list[tuple[int, int]]:
     """The bounds of each stretch of equal keys."""
-    edges = [0, *(np.flatnonzero(np.diff(keys)) + 1).tolist(), len(keys)]
+    edges = [0, *((keys[1:] != keys[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
     return [(a, b) for a, b in pairwise(edges) if a < b]
 
 

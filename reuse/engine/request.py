@@ -68,7 +68,7 @@ class Request:
             if hit.slot < end or not inside or hit.entry.tokens[there] != self.tokens[here]:
                 raise InputError(f"the hit at slot {hit.slot} is out of order, or holds other tokens")
             hits.append(Placed(take(hit.entry), hit.offset, hit.length, hit.slot))
-            self.stored_at[here] = hit.entry.positions[there]
+            self.stored_at[here] = hit.entry.position_array[there]
             stored[here], approximate[here], end = True, not hit.exact, here.stop
         rotated_from = self.stored_at.copy()
         for hit in self.plan.hits:

@@ -7,7 +7,10 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
+
+import numpy as np
 
 from chunkreuse.errors import InputError
 from chunkreuse.prompt import Tokens
@@ -23,6 +26,10 @@ class Entry:
     tokens: Tokens
     positions: Tokens  # where each key was encoded
     pages: tuple[int, ...] = ()  # none while it is below the pool
+
+    @cached_property
+    def position_array(self) -> np.ndarray:
+        return np.array(self.positions, np.int64)
 
 
 @dataclass(eq=False)

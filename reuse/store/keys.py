@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from array import array
+import struct
 from collections.abc import Callable, Iterator, Sequence
 
 from chunkreuse.prompt import Tokens
@@ -14,7 +14,7 @@ from chunkreuse.store.index import Entry
 def content_key(model: str, *parts: Sequence[int]) -> str:
     digest = hashlib.sha256(f"{model} content".encode())
     for part in parts:
-        digest.update(array("q", (len(part), *part)))
+        digest.update(_packed((len(part), *part)))
     return digest.hexdigest()
 
 
@@ -53,11 +53,15 @@ class PrefixWalk:
     def key(self) -> str:
         """Of the block that starts at the first unmatched token."""
         digest = self._digest.copy()
-        digest.update(array("q", self.tokens[self.matched : self.matched + 1]))
+        digest.update(_packed(self.tokens[self.matched : self.matched + 1]))
         return digest.hexdigest()
 
     def skip_to(self, slot: int) -> int:
         """Go on to a slot, or to the end. Gives where that is."""
-        self._digest.update(array("q", self.tokens[self.matched : slot]))
+        self._digest.update(_packed(self.tokens[self.matched : slot]))
         self.matched = min(slot, len(self.tokens))
         return self.matched
+
+
+def _packed(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(numbers)}q", *numbers)

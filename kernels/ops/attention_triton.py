@@ -1,5 +1,7 @@
 """Flash-style attention for scattered rows. Few rows share out the keys, and a second kernel merges."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +13,7 @@ from chunkreuse.kernels.attention import Visible
 TARGET_PROGRAMS = 256
 MIN_SPLIT_KEYS = 256
 MAX_SPLITS = 32
+LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -26,14 +29,16 @@ def accumulate(
     softcap: float,
     CAPPED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One block of keys into a running softmax."""
-    logits = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+    """One block of keys into a running softmax, whose `peak` is in bits. With no `seen`, all are."""
+    logits = tl.dot(q, tl.trans(k), input_precision="ieee")
     if CAPPED:
-        decay = tl.exp(-2 * tl.abs(logits) / softcap)
-        logits = tl.where(logits < 0, -softcap, softcap) * (1 - decay) / (1 + decay)
-    logits = tl.where(seen, logits, float("-inf"))
-    higher = tl.maximum(peak, tl.max(logits, 1))
-    weights, fade = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
+        decay = tl.exp(-2 * scale * tl.abs(logits) / softcap)
+        logits = tl.where(logits < 0, -softcap, softcap) * (1 - decay) / (1 + decay) / scale
+    if seen is not None:
+        logits = tl.where(seen, logits, float("-inf"))
+    bits = scale / LN_2
+    higher = tl.maximum(peak, tl.max(logits, 1) * bits)
+    weights, fade = tl.exp2(logits * bits - higher[:, None]), tl.exp2(peak - higher)
     mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
     return higher, total * fade + tl.sum(weights, 1), mixed
 
@@ -88,15 +93,24 @@ def attention_kernel(
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     mixed = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
-    for base in range(first, last, BLOCK_KEYS):
-        slot = base + tl.arange(0, BLOCK_KEYS)
-        address = ((slot.to(tl.int64) * KV_HEADS + kv_head) * DIM)[:, None] + dim
+    # Every row sees the whole of most blocks, and those need no mask.
+    low = first + tl.cdiv(tl.maximum(tl.max(start, 0) - first, 0), BLOCK_KEYS) * BLOCK_KEYS
+    clear = tl.maximum(tl.minimum(tl.min(stop, 0), last) - low, 0) // BLOCK_KEYS * BLOCK_KEYS
+    column = tl.arange(0, BLOCK_KEYS)
+    tile = ((column * KV_HEADS + kv_head) * DIM)[:, None] + dim
+    for base in range(low, low + clear, BLOCK_KEYS):
+        at = tl.cast(base, tl.int64) * (KV_HEADS * DIM)
+        k, v = tl.load(keys + at + tile, dim < DIM, other=0), tl.load(values + at + tile, dim < DIM, other=0)
+        peak, total, mixed = accumulate(q, k, v, None, peak, total, mixed, scale, softcap, CAPPED)
+    for edge in range(first, last - clear, BLOCK_KEYS):
+        base = edge + tl.where(edge < low, 0, clear)
+        at, slot = tl.cast(base, tl.int64) * (KV_HEADS * DIM), base + column
         inside = (slot < last)[:, None] & (dim < DIM)
-        k, v = tl.load(keys + address, inside, other=0), tl.load(values + address, inside, other=0)
+        k, v = tl.load(keys + at + tile, inside, other=0), tl.load(values + at + tile, inside, other=0)
         seen = (slot[None, :] >= start[:, None]) & (slot[None, :] < stop[:, None])
         peak, total, mixed = accumulate(q, k, v, seen, peak, total, mixed, scale, softcap, CAPPED)
 
-    result, logs = normalise(peak, total, mixed)
+    result, logs = normalise(peak * LN_2, total, mixed)
     target = (split * rows + row) * (KV_HEADS * GROUP) + head
     tl.store(out + target[:, None] * DIM + dim, result.to(out.dtype.element_ty), live[:, None] & (dim < DIM))
     tl.store(lse + target, logs, live)

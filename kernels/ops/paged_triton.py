@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chunkreuse.kernels.attention_triton import accumulate, normalise
+from chunkreuse.kernels.attention_triton import LN_2, accumulate, normalise
 from chunkreuse.kernels.codec import Stored
 from chunkreuse.kernels.codec_triton import constants, decode
 from chunkreuse.kernels.paged import Attend
@@ -169,7 +169,7 @@ def paged_kernel(
                 q, k, v, seen & (hidden == 0), peak, total, mixed, scale, softcap, CAPPED
             )
 
-        result, logs = normalise(peak, total, mixed)
+        result, logs = normalise(peak * LN_2, total, mixed)
         target = tl.load(pair + 5) * (KV_HEADS * GROUP) + head
         tl.store(parts + target[:, None] * DIM + dim, result, live[:, None] & (dim < DIM))
         tl.store(part_lse + target, logs, live)

@@ -60,6 +60,7 @@ ATTENTION = {
     "latent": (3, 530, 7, 1, 576, None, None),
     "split keys": (3, 801, 6, 2, 40, None, None),
     "split keys, window and cap": (5, 777, 3, 1, 16, 90, 3.0),
+    "whole blocks between two masked edges": (90, 420, 2, 1, 16, 330, None),
     "decoding in a window": (1, 1030, 7, 1, 16, 100, None),
 }
 

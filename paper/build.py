@@ -20,8 +20,9 @@ from runs import difference, mean, ratio, run, speedup
 
 from chunkreuse.experiment.calibration import outcome, threshold
 from chunkreuse.metrics.intervals import Estimate
-from chunkreuse.report.figures import render
-from chunkreuse.report.formats import Table, as_latex, as_markdown, shown
+from chunkreuse.report.drawing import render
+from chunkreuse.report.formats import Table, as_markdown, shown
+from chunkreuse.report.latex import as_latex
 
 HERE = Path(__file__).resolve().parent
 OUT, DOCS = HERE / "generated", HERE.parent / "docs"

@@ -24,14 +24,20 @@ def write_job(root, name, kl=(0.1, 0.2, 0.3, 0.4), options=None, **changes):
         "store": "device",
         "codec": None,
         "texts": None,
+        "task_options": {},
     }
     job = {key: changes.pop(key, value) for key, value in job.items()}
     index, count = job["shard"]
     label = " ".join([name, *(f"{key}={value}" for key, value in options.items())])
-    config = {"method": options, "timing": {"repeats": job["repeats"]}, "model": {}, "task": {}}
+    config = {
+        "method": options,
+        "timing": {"repeats": job["repeats"]},
+        "model": {},
+        "task": job["task_options"],
+    }
     summary = {
         "format_version": 1,
-        "job": f"{label} {job['repeats']} {job['store']} {job['codec']}",
+        "job": f"{label} {job['repeats']} {job['store']} {job['codec']} {job['task_options'] or ''}".strip(),
         "finished": job["done"] == examples,
         "error": job["error"],
         "config": config

@@ -13,7 +13,7 @@ from chunkreuse.cli.sweep import main
 from chunkreuse.experiment import engines, load_jobs
 from chunkreuse.experiment.summary import flatten
 
-TIMES = ("ttft_ms", "reference_ttft_ms", "warm_ms", "shared_device")
+TIMES = ("ttft_ms", "reference_ttft_ms", "warm_ms", "shared_device", "peak_bytes")
 
 
 class Lab:

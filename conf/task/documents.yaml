@@ -1,8 +1,10 @@
-# A folder of .txt and .md files. Each passage gives a question of its own.
+# A folder of .txt and .md files, and your questions. Without any, each passage gives one.
 _target_: chunkreuse.tasks.retrieval.documents.Documents
 path: ???
+questions: null  # a .txt file with one on each line, or a table with question and answers
+pattern: null  # other files, as in '*.rst'
 limit: null
-offset: 0  # passages to skip
+offset: 0  # questions to skip
 seed: 0
 max_tokens: null  # in a prompt; the model's context bounds it too
 max_new_tokens: 16

@@ -102,9 +102,11 @@ def check(layer: RandomLayer, tiny: bool, gpus: Sequence[torch.device]) -> Row:
     if not gpus:
         skipped.append("each method against the CPU, since this machine has no GPU")
     else:
-        groups |= {name: partial(method_rows, name, gpus[0]) for name in METHODS}
-        if not find_spec("peft") and groups.pop("SemPIC", None):
-            skipped.append("SemPIC, since peft is not installed")
+        for name in METHODS:
+            if name == "SemPIC" and not find_spec("peft"):
+                skipped.append("SemPIC, since peft is not installed")
+            else:
+                groups[name] = partial(method_rows, name, gpus[0])
     if len(gpus) < 2:
         skipped.append(f"two devices, since this machine has {'one GPU' if gpus else 'no GPU'}")
     else:

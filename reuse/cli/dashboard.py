@@ -31,14 +31,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if not find_spec("wandb_workspaces"):
             raise InputError("this needs wandb-workspaces: install chunkreuse with its [dashboard] extra")
-        planned = [(each, _destination(each, arguments)) for each in read_comparisons(arguments)]
+        comparisons, presentation = read_comparisons(arguments)
+        planned = [(each, _destination(each, arguments)) for each in comparisons]
         out = arguments.out.expanduser().resolve()
         out.mkdir(parents=True, exist_ok=True)
         # Tables are staged elsewhere otherwise, and lost when the folder is copied.
         os.environ.setdefault("WANDB_DATA_DIR", str(out / "wandb"))
         for comparison, destination in planned:
             # Answers are a data set's text, which stays on this machine.
-            contents = list(sections(comparison, arguments.against, arguments.worst, texts=False))
+            contents = list(
+                sections(
+                    comparison, arguments.against, arguments.worst, texts=False, presentation=presentation
+                )
+            )
             print(f"{comparison.title}: {publish(comparison, contents, destination, out)}")
     except (InputError, OSError, wandb.Error) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)

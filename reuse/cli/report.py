@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.example_method and arguments.example is None:
         parser.error("--example-method needs --example")
     try:
-        comparisons = read_comparisons(arguments)
+        comparisons, presentation = read_comparisons(arguments)
         for label in arguments.example_method:
             require_label("--example-method", label, comparisons)
         views, failures = (
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             else deviation_views(comparisons, arguments.example, arguments.example_method)
         )
         page = write_report(
-            comparisons, views, arguments.out.expanduser(), arguments.against, arguments.worst
+            comparisons, views, arguments.out.expanduser(), arguments.against, arguments.worst, presentation
         )
     except (InputError, OSError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)

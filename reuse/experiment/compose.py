@@ -7,6 +7,8 @@ objects. They are not public, which is why Hydra's minor version is pinned.
 from __future__ import annotations
 
 import logging
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,21 +88,24 @@ def compose_jobs(
     app: Hydra, overrides: Sequence[str], multirun: bool, primary: str
 ) -> tuple[list[Composed], DictConfig]:
     """From the config file `primary`. An experiment file may turn a sweep on."""
-    root = app.compose_config(primary, list(overrides), RunMode.MULTIRUN)
+    parser = OverridesParser.create(app.config_loader)
+    given = parser.parse_overrides(list(overrides))
+    # The default method, which a sweep's root has, need not take its options.
+    rooted = [str(o.input_line) for o in given if not _method_option(str(o.input_line))]
+    root = app.compose_config(primary, rooted, RunMode.MULTIRUN)
     if root.hydra.job.chdir:
         raise InputError("hydra.job.chdir would move relative paths: set output_dir instead")
     multirun = multirun or root.hydra.mode == RunMode.MULTIRUN
-    parser = OverridesParser.create(app.config_loader)
     if multirun:
         grid = [f"{key}={values}" for key, values in (root.hydra.sweeper.get("params") or {}).items()]
-        parsed = parser.parse_overrides([*grid, *root.hydra.overrides.task])
+        parsed = parser.parse_overrides([*grid, *_task_overrides(root, overrides)])
         [jobs] = BasicSweeper.split_arguments(parsed, None)
     elif not root.hydra.launcher._target_.endswith(".BasicLauncher"):
         raise InputError("a launcher runs only sweeps: add -m")
-    elif swept := [o.input_line for o in parser.parse_overrides(list(overrides)) if o.is_sweep_override()]:
+    elif swept := [o.input_line for o in given if o.is_sweep_override()]:
         raise InputError(f"{swept[0]} has several values: add -m to sweep them, or quote the value")
     else:
-        jobs = [list(overrides)]
+        jobs, root = [list(overrides)], app.compose_config(primary, list(overrides), RunMode.MULTIRUN)
     search_path = [line for line in root.hydra.overrides.hydra if line.startswith("hydra.searchpath=")]
 
     @cache
@@ -114,8 +119,10 @@ def compose_jobs(
         alone = app.config_loader.load_configuration(f"{group}/{name}", search_path, RunMode.RUN)
         return name, cast(Config, OmegaConf.to_container(alone)).get(group, {})
 
-    found = []
-    for number, job in enumerate(jobs):
+    def composed(number: int, job: Sequence[str], lenient: bool) -> Composed:
+        """If `lenient`, a method goes without the options that it does not take."""
+        typed = {option for line in job if (option := _method_option(line))}
+        job = [f"++{line.lstrip('+')}" if lenient and _method_option(line) else line for line in job]
         config = app.config_loader.load_sweep_config(root, job) if multirun else root
         config.hydra.job.num = number
         HydraConfig.instance().set_config(config)
@@ -128,14 +135,33 @@ def compose_jobs(
         values = cast(Config, OmegaConf.to_container(ours, resolve=True, throw_on_missing=True))
         chosen = {key: file(key, config.hydra.runtime.choices.get(key)) for key in TARGETS}
         # An experiment file's ratio is for those of its methods that have one.
-        typed = "ratio" in chosen["method"][1] or any(
-            line.lstrip("+").startswith("method.ratio=") for line in job
-        )
+        optional = ({"ratio"} - typed - set(chosen["method"][1])) | (typed if lenient else set())
         own = values.pop(primary) if primary != "config" else {}
-        found.append(Composed(make_plan(values, chosen, () if typed else ["method.ratio"]), job, own))
-    if not found:
+        return Composed(make_plan(values, chosen, [f"method.{name}" for name in optional]), job, own)
+
+    if not (found := [composed(number, job, multirun) for number, job in enumerate(jobs)]):
         raise InputError("the sweep has no jobs")
+    known = list(dict.fromkeys(name for job in found for name in job.plan.config["method"]))
+    for option in filter(None, map(_method_option, jobs[0])):
+        if option not in known:
+            raise unknown_key(f"method.{option}", known)
+        lacking = (
+            job.plan.labels["method"]["name"] for job in found if option not in job.plan.config["method"]
+        )
+        if names := ", ".join(dict.fromkeys(lacking)):
+            warnings.warn(f"method.{option} does not apply to {names}", stacklevel=1)
     return found, root
+
+
+def _method_option(override: str) -> str | None:
+    """The option that it sets, as `ratio` for `method.ratio=0.3`."""
+    found = re.match(r"\+*method\.([^\W_]\w*)[.=]", override)
+    return found[1] if found else None
+
+
+def _task_overrides(root: DictConfig, overrides: Sequence[str]) -> list[str]:
+    """In their order, without Hydra's own."""
+    return [line for line in overrides if line not in root.hydra.overrides.hydra]
 
 
 def _refuse_shadowed(config: DictConfig) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 from rich import box
@@ -12,12 +13,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from chunkreuse.experiment.pooling import Pooled, pools
 from chunkreuse.experiment.records import (
     ADDED_KEYS,
     Job,
     Record,
     codec_label,
     comparable,
+    group,
     store_label,
     stores_matter,
 )
@@ -26,6 +29,8 @@ from chunkreuse.experiment.summary import (
     above_flop_limit,
     by_kind,
     flatten,
+    floor_of,
+    gap_recovered,
     reference_attention,
     summarize,
 )
@@ -39,6 +44,7 @@ _COLUMNS = (
     ("score", "score", "mean", "{:.3f}"),
     ("score (v1)", "score_v1", "mean", "{:.3f}"),
     ("vs full [95%]", "score_difference", "interval", "{:+.2f}"),
+    ("PGR", "pgr", "mean", "{:.2f}"),
     ("stale", "stale", "mean", "{:.0%}"),
     ("leak", "leak", "mean", "{:+.2f}"),
     ("leak (v1)", "leak_v1", "mean", "{:+.2f}"),
@@ -47,7 +53,12 @@ _COLUMNS = (
     ("fewer FLOPs", "flop_speedup", "mean", "{:.1f}x"),
     ("TTFT ms", "ttft_ms", "mean", "{:.1f}"),
     ("speed-up", "speedup", "mean", "{:.1f}x"),
+    ("hit rate", "hit_rate", "mean", "{:.1%}"),
+    ("requests/s", "throughput", "mean", "{:.3g}"),
+    ("p50 ms", "latency_ms", "median", "{:.0f}"),
+    ("p99 ms", "latency_ms", "p99", "{:.0f}"),
 )
+PERCENTILES = ("median", "p95", "p99")  # of every seed's records, not of their means
 _SHOWN_ELSEWHERE = (
     "method.",
     "task.",
@@ -81,36 +92,41 @@ def progress(title: str, total: int, done: int = 0, shown: bool = True) -> Itera
 
 def print_comparison(jobs: Sequence[Job]) -> None:
     """One table for each model, workload and sampling, since only those rows can be compared."""
-    groups: dict[tuple[str, str, str], list[Job]] = {}
-    for job in jobs:
-        if job.records:
-            groups.setdefault((job.summary["model"]["fingerprint"], job.workload, job.sampled), []).append(
-                job
-            )
-    for group in map(comparable, groups.values()):
-        console = Console(
-            markup=False, highlight=False, emoji=False, width=10_000
-        )  # never cuts a figure short
-        first = group[0].summary
-        model = first["model"]
-        console.print(f"\n{first['task']['label']} | {model['name']}, {model['dtype']}{group[0].sampled}")
-        labelled = list(zip(_labels(group), group, strict=True))
-        console.print(
-            _table([([label], _metrics(job, None, job.records)) for label, job in labelled], ["method"])
-        )
-        if len(kinds := by_kind(max((job.records for job in group), key=len))) > 1:
-            rows = [
-                ([kind, label], _metrics(job, kind, records))
-                for kind in kinds
-                for label, job in labelled
-                if (records := by_kind(job.records).get(kind))
-            ]
-            console.print(_table(rows, ["kind", "method"]))
-        for note in _notes(group):
-            console.print(note)
+    pooled = pools([job for job in jobs if job.records])
+    within = {folder for pool in pooled for job in pool for folder in job.folders}
+    apart = (job for job in jobs if job.records and job.folders[0] not in within)
+    alike = group(apart, lambda job: (job.summary["model"]["fingerprint"], job.workload, job.sampled))
+    for together in [*pooled, *map(comparable, alike.values())]:
+        _print_table(together)
+
+
+def _print_table(jobs: Sequence[Job]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, width=10_000)  # never cuts a number short
+    first, floor = jobs[0].summary, floor_of(jobs)
+    how = jobs[0].sampled + ", seeds pooled" * isinstance(jobs[0], Pooled)
+    console.print(f"\n{first['task']['label']} | {first['model']['name']}, {first['model']['dtype']}{how}")
+    labelled, overall = list(zip(_labels(jobs), jobs, strict=True)), []
+    for label, job in labelled:
+        pgr = floor and gap_recovered(job.measured, floor.measured)
+        overall.append(([label], _metrics(job, None, job.records) | ({"pgr": asdict(pgr)} if pgr else {})))
+    console.print(_table(overall, ["method"]))
+    if len(kinds := by_kind(max((job.records for job in jobs), key=len))) > 1:
+        rows = [
+            ([kind, label], _metrics(job, kind, records))
+            for kind in kinds
+            for label, job in labelled
+            if (records := by_kind(job.records).get(kind))
+        ]
+        console.print(_table(rows, ["kind", "method"]))
+    for note in _notes(jobs):
+        console.print(note)
 
 
 def _metrics(job: Job, kind: str | None, records: list[Record]) -> Metrics:
+    if job.seeds > 1:
+        each = summarize(job.every_record if kind is None else by_kind(job.every_record)[kind])
+        spread = {name: {k: v for k, v in parts.items() if k in PERCENTILES} for name, parts in each.items()}
+        return {name: parts | spread.get(name, {}) for name, parts in summarize(records).items()}
     older = any(record.get("definitions") != dict(job.versions) for record in records)
     if older or len(job.summaries) > 1 or job.summary["examples"] != len(job.records):
         return summarize(records)
@@ -178,6 +194,8 @@ def _notes(jobs: Sequence[Job]) -> Iterator[str]:
         if f"reference_{name}" in metrics:
             full.append(f"{name} {metrics[f'reference_{name}']['mean']:.3f}")
     yield f"Full recomputation: {', '.join(full)}"
+    if cold := len(longest.records) - len(longest.measured):
+        yield f"Left out of the first table: {cold} cold request{'s' * (cold > 1)}"
     if timed := {
         record["hardware"] for job in jobs for record in job.records if record["ttft_ms"] is not None
     }:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import traceback
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -30,6 +30,7 @@ from chunkreuse.experiment.records import (
     read_summary,
 )
 from chunkreuse.experiment.source import defining_files
+from chunkreuse.experiment.streaming import stream_records
 from chunkreuse.experiment.summary import by_kind, summarize
 from chunkreuse.experiment.tracking import Tracker
 from chunkreuse.experiment.workload import examples, survey
@@ -102,10 +103,13 @@ def _run(plan: JobPlan, sweep: str, engine: Engine, shared: Callable[[], bool]) 
     tracker.start(save(), records)
     try:
         with progress(plan.title, len(wanted), len(records)) as advance:
-            numbered = enumerate(examples(plan.task, engine.tokenizer, engine.context))
-            batches = _batches(plan, engine, (pair for pair in numbered if pair[0] in missing))
-            for number, batch in enumerate(batches):
-                for record, texts in _records(engine, plan, batch, number == 0, shared):
+            made = (
+                stream_records(engine, plan, records, shared)
+                if plan.streamed
+                else _apart(engine, plan, missing, shared)
+            )
+            with closing(made):
+                for record, texts in made:
                     records.append(files.append(plan.folder, record, texts))
                     tracker.log(records)
                     advance()
@@ -119,6 +123,15 @@ def _run(plan: JobPlan, sweep: str, engine: Engine, shared: Callable[[], bool]) 
             tracker.finish(save(error=one_line(error)), records)
         raise
     tracker.finish(save(finished=True), records)
+
+
+def _apart(
+    engine: Engine, plan: JobPlan, missing: set[int], shared: Callable[[], bool]
+) -> Generator[tuple[Record, Record]]:
+    """Each example after its own history."""
+    numbered = enumerate(examples(plan.task, engine.tokenizer, engine.context))
+    for number, batch in enumerate(_batches(plan, engine, (pair for pair in numbered if pair[0] in missing))):
+        yield from _records(engine, plan, batch, number == 0, shared)
 
 
 def _batches(plan: JobPlan, engine: Engine, numbered: Iterable[Numbered]) -> Iterator[list[Numbered]]:
@@ -162,7 +175,7 @@ def _describe(plan: JobPlan, sweep: str, engine: Engine) -> dict[str, Any]:
         "made_by": plan.made_by
         | {
             "source": plan.resumption.source,
-            "user_commit": user_commit(defining_files([plan.method, plan.task])),
+            "user_commit": user_commit(defining_files(plan.parts)),
         }
         | dict.fromkeys(("started", "launched"), _now()),
         "config": plan.config,

@@ -52,7 +52,7 @@ def measure(
     engine: Engine, plan: JobPlan, examples: Sequence[Example], first: bool, shared: Callable[[], bool]
 ) -> list[Measured]:
     """`first`: this launch has run no example yet. `shared`: whether another job is on the device now."""
-    task, shared_device = plan.task, None
+    shared_device = None
     if plan.timed:
         (example,) = examples
         # On a GPU every new shape may compile a kernel.
@@ -61,16 +61,27 @@ def measure(
         shared_device = shared_device or shared()
     else:
         served = serve(engine, plan.method, examples)
-    queries = [
-        Query(
-            each.request.ids,
-            task.max_new_tokens,
-            tuple(task.stop),
-            open_reasoning(each.request, engine.tokenizer),
-            plan.sampling_for(each),
-        )
-        for each in examples
-    ]
+    return compare(engine, plan, examples, served, shared_device)
+
+
+def query_of(engine: Engine, plan: JobPlan, example: Example) -> Query:
+    return Query(
+        example.request.ids,
+        min(example.max_new_tokens or plan.task.max_new_tokens, plan.task.max_new_tokens),
+        tuple(plan.task.stop),
+        open_reasoning(example.request, engine.tokenizer),
+        plan.sampling_for(example),
+    )
+
+
+def compare(
+    engine: Engine,
+    plan: JobPlan,
+    examples: Sequence[Example],
+    served: Sequence[Served],
+    shared_device: bool | None,
+) -> list[Measured]:
+    queries = [query_of(engine, plan, each) for each in examples]
     fulls = references(engine, queries, plan.reference_cache, [each.stock for each in served])
     pairs = [(each.result, full.tokens) for each, full in zip(served, fulls, strict=True)]
     measured, forced = [], engine.runtime.exclusive(lambda: decoding.force(pairs))
@@ -90,16 +101,16 @@ def measure(
             )
         )
     # For the others, decoding would only repeat the reference's tokens.
-    parted = [each for each in measured if each.parts]
+    parted = [(each, query) for each, query in zip(measured, queries, strict=True) if each.parts]
     answers = [
         (
             each.served.result,
-            engine.runtime.answer(task.max_new_tokens, task.stop, each.closing, each.sampling),
+            engine.runtime.answer(query.max_new_tokens, query.stop, each.closing, each.sampling),
         )
-        for each in parted
+        for each, query in parted
     ]
     generations = engine.runtime.exclusive(lambda: decoding.decode(answers))
-    for own, generation in zip(parted, generations, strict=True):
+    for (own, _), generation in zip(parted, generations, strict=True):
         own.tokens, own.stopped = tuple(generation.tokens), generation.stopped
     return measured
 
@@ -126,6 +137,7 @@ def record_of(
     record = {
         **name,
         "kind": example.kind,
+        "cold": int(example.cold),
         "seed": measured.sampling.seed if measured.sampling else None,
         **divergence(full.logits, measured.logits),
         **ours,
@@ -151,6 +163,7 @@ def record_of(
         "flops": result.flops,
         "reference_flops": engine.reference_flops(len(ids)),
         "stored_bytes": served.stored_bytes,
+        "peak_bytes": served.peak_bytes,
         "cost": plan.cost.price(
             computed=computed,
             read=len(ids) - usage["dropped"] - computed,
@@ -178,7 +191,8 @@ def record_of(
 
 def _scores(task: Task, example: Example, answer: str | None, stopped: str) -> dict[str, float | None]:
     """With no `answer` the model never left its reasoning, which is not scored."""
-    stale = None if example.stale is None else mlqa_contains(answer or "", example.stale)
+    removed = () if example.stale is None else (example.stale, *example.also_stale)
+    stale = max((mlqa_contains(answer or "", value) for value in removed), default=None)
     scores: dict[str, float | None] = {"score": None, "correct": None, "stale": stale}
     scores |= task.score(example, answer or "")
     scores = dict.fromkeys(task.whole_answer_scores) | scores

@@ -26,6 +26,7 @@ from chunkreuse.experiment.source import defining_files, source_hashes
 from chunkreuse.experiment.summary import flatten
 from chunkreuse.metrics.cost import Rates
 from chunkreuse.tasks.base import Example, Task
+from chunkreuse.tasks.stream import RequestStream
 
 Config = dict[str, Any]
 
@@ -49,6 +50,22 @@ class JobPlan:
     wandb: WandbSettings
     sampling: Sampling | None = None
 
+    def __post_init__(self) -> None:
+        if self.streamed and self.shard.count > 1:
+            raise InputError("a stream has one store, so it cannot be sharded: sweep task.seed instead")
+        if self.streamed and self.timing.repeats > 1:
+            raise InputError("a stream's requests change the store, so timing.repeats is 0 or 1")
+
+    @property
+    def streamed(self) -> bool:
+        return isinstance(self.task, RequestStream)
+
+    @property
+    def parts(self) -> list[object]:
+        """Those whose code may be the user's."""
+        task = self.task
+        return [self.method, task, *([task.inner] if isinstance(task, RequestStream) and task.source else [])]
+
     @cached_property
     def id(self) -> str:
         settings = {key: value for key, value in self.config.items() if key not in _NO_EFFECT}
@@ -61,12 +78,12 @@ class JobPlan:
             settings["sampling"] = self.sampling_options
         if file := self.method.weights_file:  # the same path may hold other weights by now
             settings["weights"] = file.sha256
-        files = defining_files([self.method, self.task])
+        files = defining_files(self.parts)
         return digest([settings, {name: digest(file.read_bytes().hex()) for name, file in files.items()}])
 
     @cached_property
     def made_by(self) -> dict[str, Any]:
-        modules = source_hashes([self.method, self.task])
+        modules = source_hashes(self.parts)
         return {"source": digest(modules), "modules": modules}
 
     @cached_property
@@ -156,7 +173,10 @@ def make_plan(
         name, defaults = files[key] if files else ("", {})
         target = _locate(key, config[key].get("_target_"), base)
         accepted = inspect.signature(target).parameters
-        config[key] = {k: v for k, v in config[key].items() if k in accepted or f"{key}.{k}" not in optional}
+        if all(each.kind is not each.VAR_KEYWORD for each in accepted.values()):
+            config[key] = {
+                k: v for k, v in config[key].items() if k in accepted or f"{key}.{k}" not in optional
+            }
         if config[key]["_target_"] != defaults.get("_target_"):
             # Another class, named in an override: the file's options that it lacks are not the user's.
             name = target.__name__

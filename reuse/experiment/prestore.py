@@ -3,6 +3,7 @@
 import sys
 
 from chunkreuse.clock import now_ms
+from chunkreuse.errors import InputError
 from chunkreuse.experiment.console import progress
 from chunkreuse.experiment.engines import engine_for
 from chunkreuse.experiment.plan import JobPlan
@@ -10,6 +11,8 @@ from chunkreuse.experiment.workload import examples, survey
 
 
 def precompute(plan: JobPlan) -> None:
+    if plan.streamed:
+        raise InputError("a stream starts from an empty store, so there is nothing to precompute")
     with engine_for(plan) as (engine, _):
         wanted = plan.shard.indices(survey(plan.task, engine.tokenizer, engine.context)["examples"])
         engine.store.clear()  # what only memory holds would not be written

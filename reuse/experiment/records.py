@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from chunkreuse.errors import InputError
 from chunkreuse.experiment.definitions import Record as Record
 from chunkreuse.experiment.definitions import apart, newest
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 
 FORMAT_VERSION = 2  # version 1 lacks `made_by` and `definitions`
 SUMMARY, RECORDS, TEXTS = "summary.json", "records.jsonl", "texts.jsonl"
@@ -19,8 +22,15 @@ SUMMARY, RECORDS, TEXTS = "summary.json", "records.jsonl", "texts.jsonl"
 ADDED_KEYS: dict[str, dict[str, Any]] = {
     "model": {"kernels": "auto", "device_map": None},
     "store": {"codec": None},
-    "task": {"history": "shuffled"},
+    "task": {"history": "shuffled", "questions": None, "pattern": None},
 }
+
+
+def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def read_lines(path: Path) -> list[Record]:
@@ -102,6 +112,16 @@ def lost_and_warmed(records: Sequence[Record]) -> tuple[int, int]:
     return lost, warmed
 
 
+def is_cold(record: Record) -> bool:
+    """Older records of `agent_trace` say so only in their notes."""
+    return bool(record.get("cold", record.get("example_notes", {}).get("earlier_requests") == 0))
+
+
+def warm(records: Sequence[Record]) -> list[Record]:
+    """Those that means cover: all but the cold ones, unless there are no others."""
+    return [record for record in records if not is_cold(record)] or list(records)
+
+
 @dataclass(frozen=True)
 class Job:
     """One config's results, with its shards merged."""
@@ -153,15 +173,36 @@ class Job:
         records = sorted(self._by_id(RECORDS).values(), key=lambda record: record["index"])
         return [apart(record, dict(self.versions)) for record in records]
 
+    @cached_property
+    def measured(self) -> list[Record]:
+        """A record for each example that its means cover."""
+        return warm(self.records)
+
+    @property
+    def every_record(self) -> list[Record]:
+        """Each seed's own, where seeds are pooled."""
+        return self.records
+
+    @property
+    def seeds(self) -> int:
+        return 1
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The examples that are done, and those that the task has."""
+        return len(self.records), self.summary["task"]["examples"]
+
     @property
     def marks(self) -> list[str]:
-        """What a reader must be told before trusting its figures."""
-        lost, warmed = lost_and_warmed(self.records)
-        sources = {record.get("source") for record in self.records}
-        trained = sum(record.get("trained_on", 0) for record in self.records)
+        """What a reader must be told before trusting its metrics."""
+        records = self.every_record
+        lost, warmed = lost_and_warmed(records)
+        sources = {record.get("source") for record in records}
+        trained = sum(record.get("trained_on", 0) for record in records)
         marks = {
-            f"trained on {trained} of {len(self.records)} examples": trained > 0,
+            f"trained on {trained} of {len(records)} examples": trained > 0,
             f"lost {lost} of {warmed} warmed tokens": lost > 0,
+            "cold start only": bool(records) and all(map(is_cold, records)),
             "superseded": self.superseded,
             "mixed code": len(sources) > 1,
             "non-causal": not self.summary["method"]["causal"],

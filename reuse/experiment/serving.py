@@ -13,7 +13,7 @@ from chunkreuse.engine.plan import Plan
 from chunkreuse.engine.result import Result
 from chunkreuse.engine.scheduler import Scheduler, Ticket
 from chunkreuse.experiment.summary import TIMES
-from chunkreuse.metrics.timing import time_ms, timed
+from chunkreuse.metrics.timing import peak_bytes, time_ms, timed
 from chunkreuse.store.store import COUNTS
 from chunkreuse.tasks.base import Example
 
@@ -27,6 +27,7 @@ class Served:
     counters: dict[str, int] = field(default_factory=dict)
     times: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(TIMES))
     stock: Any = None  # the reference's prefill, where the model as it was loaded ran for the clock
+    peak_bytes: int | None = None
 
 
 class _Replay:
@@ -114,7 +115,7 @@ def serve_timed(engine: Engine, method: Method, example: Example, repeats: int, 
         ticket = stock = None  # free their KV first
         ticket, ms = timed(first_token, engine.runtime.devices)
         ours.append(ms)
-        stock, ms = timed(lambda: fastest.prefill(ids), engine.runtime.devices)
+        stock, ms = timed_reference(engine, example)
         theirs.append(ms)
         if repeat == 0:
             counters = {name: engine.store.counts[name] for name in COUNTS}
@@ -123,6 +124,16 @@ def serve_timed(engine: Engine, method: Method, example: Example, repeats: int, 
     cold_ms = warm_ms if engine.store.config.path is None else None
     times = {"ttft_ms": median(ours), "reference_ttft_ms": median(theirs), "warm_ms": cold_ms}
     assert ticket is not None
+    # A run of its own, since following allocations slows a CPU.
+    peak = peak_bytes(first_token, engine.runtime.devices)
+    return replay.finish(
+        ticket, stored_bytes=stored_bytes, counters=counters, times=times, stock=stock, peak_bytes=peak
+    )
+
+
+def timed_reference(engine: Engine, example: Example) -> tuple[Any, float]:
+    """The stock prefill, if the reference's answer may go on from it, and its time."""
+    fastest, ids = engine.runtime.stock, example.request.ids
+    stock, ms = timed(lambda: fastest.prefill(ids), engine.runtime.devices)
     # Any other attention is ours, and the answer that we are judged by must not depend on it.
-    stock = stock if fastest.is_as_loaded(len(ids)) else None
-    return replay.finish(ticket, stored_bytes=stored_bytes, counters=counters, times=times, stock=stock)
+    return stock if fastest.is_as_loaded(len(ids)) else None, ms

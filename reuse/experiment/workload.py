@@ -44,6 +44,7 @@ def survey(task: Task, tokenizer: Any, context: int) -> dict[str, Any]:
             list(map(_content, group)) for group in (example.history, example.chain, [example.request])
         ]
         content = [example.id, example.kind, example.answers, example.stale, example.stale_lead, prompts]
+        content += filter(None, (example.max_new_tokens, example.also_stale))  # so that older hashes stay
         workload.update(json.dumps(content).encode())
     if not ids:
         raise InputError(f"the task has no examples{f': {describe_skipped(skipped)}' if skipped else ''}")

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.stats import bootstrap
 
 RESAMPLES = 9999
+LEAST_GAP = 0.001
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,24 @@ def paired_ratio(a: Sequence[float], b: Sequence[float], confidence: float = 0.9
     if not all(value > 0 for value in b):
         return None
     return _estimate([a, b], lambda x, y, axis: np.mean(x, axis) / np.mean(y, axis), confidence)
+
+
+def gap_share(values: Sequence[float], floor: Sequence[float], ceiling: Sequence[float]) -> Estimate | None:
+    """Where the mean of `values` lies from the floor's (0) to the ceiling's (1), unclipped.
+
+    None if the gap is at most `LEAST_GAP`. If the gap's own interval reaches that, the share has none.
+    """
+    gains, gaps = np.subtract(values, floor), np.subtract(ceiling, floor)
+    gap = mean_interval(gaps.tolist())
+    if gap is None or gap.mean <= LEAST_GAP:
+        return None
+    if gap.low is None or gap.low <= LEAST_GAP:
+        return Estimate(gap.n, float(gains.mean()) / gap.mean, None, None)
+
+    def share(gains: np.ndarray, gaps: np.ndarray, axis: int) -> np.ndarray:
+        return np.mean(gains, axis) / np.maximum(np.mean(gaps, axis), LEAST_GAP)
+
+    return _estimate([gains.tolist(), gaps.tolist()], share, 0.95)
 
 
 def _estimate(

@@ -93,7 +93,7 @@ def mlqa_f1(answer: str, truth: str, language: str | None = None) -> float:
     return _f1(*_mlqa(answer, truth, language))
 
 
-def _rouge_words(text: str) -> list[str]:
+def script_words(text: str) -> list[str]:
     """As rouge-score splits ASCII. It drops every other letter, and so all of a Russian text."""
     kept = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text.lower())
     # An emoji leaves its variation selector behind, which is a mark and no word.
@@ -104,7 +104,7 @@ def rouge_l(answer: str, truth: str) -> float:
     """The F-measure, without stemming."""
     from rouge_score.rouge_scorer import RougeScorer  # it imports nltk, which takes seconds
 
-    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=_rouge_words))
+    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=script_words))
     return float(scorer.score(truth, answer)["rougeL"].fmeasure)
 
 

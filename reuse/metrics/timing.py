@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -53,8 +54,14 @@ def peak_bytes(work: Callable[[], object], device: Devices) -> int:
         return sum(map(torch.cuda.max_memory_allocated, gpus)) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     # The process's own high-water mark cannot be reset, and hides whatever malloc reuses.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
-        work()
+    collecting = gc.isenabled()
+    gc.disable()  # freeing earlier work's garbage would lower the peak
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
+            work()
+    finally:
+        if collecting:
+            gc.enable()
     assert trace.profiler is not None and trace.profiler.kineto_results is not None
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())

@@ -5,27 +5,27 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 from chunkreuse.errors import InputError
+from chunkreuse.experiment.pooling import Pooled, pools
 from chunkreuse.experiment.records import (
     ADDED_KEYS,
     Job,
     Record,
     comparable,
+    group,
     load_jobs,
     store_label,
     stores_matter,
 )
-from chunkreuse.experiment.summary import above_flop_limit, flatten
+from chunkreuse.experiment.summary import above_flop_limit, flatten, floor_of
 from chunkreuse.metrics.intervals import Estimate, mean_interval, paired_ratio
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
+from chunkreuse.report.names import PLAIN, renamed
 
 ROUNDING = 1e-6  # a mean KL below this is the rounding error of exact reuse in fp32
 _SETTINGS = ("method", "timing", "model", "task", "cost")
@@ -38,6 +38,14 @@ class Row:
     job: Job
     label: str  # unique in the comparison
     series: str  # shared by jobs that differ in ratio alone
+    names: Mapping[str, str] = field(default_factory=dict)  # the user's, for printing
+
+    def shown(self, label: str) -> str:
+        return renamed(label, self.names)
+
+    def printed(self, label: str) -> str:
+        """For a paper: built-in methods go by their published names."""
+        return renamed(label, PLAIN | dict(self.names))
 
     @property
     def ratio(self) -> float | None:
@@ -49,28 +57,28 @@ class Row:
 
     @property
     def complete(self) -> bool:
-        return self.job.finished and len(self.job.records) == self.job.summary["task"]["examples"]
+        return self.job.finished and len(set(self.job.progress)) == 1
 
     @property
     def marks(self) -> list[str]:
         marks = []
         if not self.complete:
             failed = any(summary["error"] for summary in self.job.summaries)
-            done, examples = len(self.job.records), self.job.summary["task"]["examples"]
+            done, examples = self.job.progress
             marks.append(f"unfinished{', failed' * failed}: {done} of {examples}")
         return marks + self.job.marks
 
     @property
     def marked_label(self) -> str:
-        return with_marks(self.label, self.marks)
+        return with_marks(self.shown(self.label), self.marks)
 
     @cached_property
     def kl(self) -> Estimate | None:
-        return mean_of(self.job.records, "kl")
+        return mean_of(self.job.measured, "kl")
 
     @cached_property
     def score(self) -> Estimate | None:
-        return mean_of(self.job.records, "score")
+        return mean_of(self.job.measured, "score")
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,12 @@ class Comparison:
     """Jobs that ran one workload on one model in one dtype, with one sampling."""
 
     rows: Sequence[Row]
+    floor: Job | None = None  # with no context. It stays when its row is left out
+    lengths: Sequence[Comparison] = ()  # of a task with depths: these and the shorter ones, for its heat map
+
+    @property
+    def pooled(self) -> bool:
+        return isinstance(self.rows[0].job, Pooled)
 
     @property
     def task(self) -> dict[str, Any]:
@@ -112,7 +126,15 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        return f"{self.task['name']} on {self.model_name}, {self.model['dtype']}{self.rows[0].job.sampled}"
+        how = self.rows[0].job.sampled + ", seeds pooled" * self.pooled
+        tokens = f" at {length:,} tokens" if (length := self.length) else ""
+        return f"{self.task['name']}{tokens} on {self.model_name}, {self.model['dtype']}{how}"
+
+    @property
+    def length(self) -> int | None:
+        """Of a task that makes its examples to a length."""
+        notes = (record.get("example_notes", {}) for row in self.rows for record in row.job.every_record)
+        return next(notes, {}).get("length")
 
     @property
     def name(self) -> str:
@@ -120,7 +142,7 @@ class Comparison:
         hashes = f"{self.task['workload'][:8]}-{self.model['fingerprint'][:6]}"
         words = [self.task["name"], self.model_name, self.model["dtype"], hashes]
         words += [f"{key} {value}" for key, value in self.sampling.items() if value is not None]
-        return "_".join(map(slug, words))
+        return "_".join(map(slug, words + ["pooled"] * self.pooled))
 
     @property
     def by_ratio(self) -> list[Row]:
@@ -128,7 +150,7 @@ class Comparison:
 
     @cached_property
     def by_flops(self) -> list[Point]:
-        points = (_point(row, row.job.records, "flops", row.marks) for row in self.rows if row.timeable)
+        points = (_point(row, row.job.measured, "flops", row.marks) for row in self.rows if row.timeable)
         return [point for point in points if point]
 
     @cached_property
@@ -136,7 +158,7 @@ class Comparison:
         """For each kind of hardware. A job that moved between machines has a point on each."""
         points: dict[str, list[Point]] = {}
         for row in self.rows:
-            timed = [record for record in row.job.records if row.timeable and record["ttft_ms"] is not None]
+            timed = [record for record in row.job.measured if row.timeable and record["ttft_ms"] is not None]
             for hardware, records in group(timed, lambda record: record["hardware"]).items():
                 if point := _point(row, records, "ttft_ms", row.marks + _timing_marks(row, records)):
                     points.setdefault(hardware, []).append(point)
@@ -152,8 +174,24 @@ def load_comparisons(folders: Sequence[str]) -> list[Comparison]:
         model = job.summary["model"]
         return job.summary["task"]["name"], job.workload, model["fingerprint"], model["dtype"], job.sampled
 
-    comparisons = [Comparison(_rows(comparable(alike))) for alike in group(jobs, key).values()]
-    return sorted(comparisons, key=lambda comparison: comparison.name)
+    every = [*pools(jobs), *map(comparable, group(jobs, key).values())]
+    comparisons = [Comparison(_rows(alike), floor_of(alike)) for alike in every]
+    return with_lengths(sorted(comparisons, key=lambda each: (not each.pooled, each.length or 0, each.name)))
+
+
+def with_lengths(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Of those that differ only in length, the longest gets them all."""
+
+    def key(comparison: Comparison) -> str:
+        job = comparison.rows[0].job
+        task = {
+            name: value for name, value in job.config["task"].items() if name not in ("max_tokens", "limit")
+        }
+        return json.dumps([task, comparison.model["fingerprint"], job.sampled], sort_keys=True)
+
+    families = group((each for each in comparisons if each.length), key).values()
+    longest = {family[-1].name: family for family in families}
+    return [replace(each, lengths=longest.get(each.name, ())) for each in comparisons]
 
 
 def pareto_front(points: Iterable[Point]) -> list[Point]:
@@ -180,13 +218,6 @@ def mean_of(records: Iterable[Record], name: str) -> Estimate | None:
     return mean_interval(values_of(records, name))
 
 
-def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
-
-
 def with_marks(label: str, marks: Sequence[str]) -> str:
     return f"{label} ({'; '.join(marks)})" if marks else label
 
@@ -196,15 +227,15 @@ def slug(text: str) -> str:
 
 
 def _point(row: Row, records: Sequence[Record], cost: str, marks: Sequence[str]) -> Point | None:
-    kl = row.kl if len(records) == len(row.job.records) else mean_of(records, "kl")
+    kl = row.kl if len(records) == len(row.job.measured) else mean_of(records, "kl")
     speedup = paired_ratio(*pairs_of(records, f"reference_{cost}", cost))
     return Point(row, records, kl, speedup, marks) if kl and speedup else None
 
 
 def _timing_marks(row: Row, records: Sequence[Record]) -> list[str]:
     marks = []
-    if len(records) < len(row.job.records):
-        marks.append(f"{len(records)} of {len(row.job.records)} timed here")
+    if len(records) < len(row.job.measured):
+        marks.append(f"{len(records)} of {len(row.job.measured)} timed here")
     if any(record["shared_device"] for record in records):
         marks.append("shared its device")
     if any(record["bandwidth_gb_s"] is not None for record in records):

@@ -51,7 +51,8 @@ def deviation_views(
     comparisons: Sequence[Comparison], example_id: str, labels: Sequence[str]
 ) -> tuple[list[Deviation], list[str]]:
     """A view, or why there is none, for each job that has the example and one of the labels, if any."""
-    rows = [row for comparison in comparisons for row in comparison.rows if not labels or row.label in labels]
+    every = (row for comparison in comparisons if not comparison.pooled for row in comparison.rows)
+    rows = [row for row in every if not labels or row.label in labels]
     found = [
         (row, record) for row in rows for record in row.job.records if record["example_id"] == example_id
     ]

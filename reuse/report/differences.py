@@ -14,8 +14,9 @@ from itertools import combinations
 
 import numpy as np
 
+from chunkreuse.experiment.records import group
 from chunkreuse.metrics.intervals import RESAMPLES, Estimate
-from chunkreuse.report.comparison import Row, group
+from chunkreuse.report.comparison import Row
 
 ERROR_RATE = 0.05
 _IN_EACH_TAIL = 10
@@ -39,7 +40,7 @@ def differences(rows: Sequence[Row], metric: str, against: Row | None = None) ->
     values = {
         row: {
             record["example_id"]: record[metric]
-            for record in row.job.records
+            for record in row.job.measured
             if record.get(metric) is not None
         }
         for row in rows

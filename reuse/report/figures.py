@@ -1,100 +1,63 @@
-"""The figures, drawn without pyplot, so that no display or global state is involved."""
+"""The trade-off, ratio and deviation figures."""
 
 from __future__ import annotations
 
-import io
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator, NullLocator
 
+from chunkreuse.experiment.records import group
 from chunkreuse.metrics.intervals import Estimate
-from chunkreuse.report.comparison import (
-    ROUNDING,
-    Comparison,
-    Point,
-    Row,
-    group,
-    mean_of,
-    pareto_front,
-    with_marks,
-)
-
-_KL = "Mean KL from full recomputation, nats"
-_MARKERS = "osD^vP<>Xp*"
-_STEPS = [1, 2, 5, 10]
-_PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
-
-Legend = dict[str, Line2D]
+from chunkreuse.report import drawing
+from chunkreuse.report.comparison import ROUNDING, Comparison, Point, Row, mean_of, pareto_front
+from chunkreuse.report.drawing import Dot, Legend
 
 
-def render(figure: Figure, kind: str) -> bytes:
-    """Equal figures give equal bytes. A PDF embeds TrueType, since publishers refuse Type 3 fonts."""
-    out = io.BytesIO()
-    with rc_context({"pdf.fonttype": 42}):
-        figure.savefig(out, format=kind, dpi=150, metadata={"CreationDate": None} if kind == "pdf" else None)
-    return out.getvalue()
-
-
-def tradeoff_figure(comparison: Comparison, points: Sequence[Point], x_label: str) -> Figure:
-    figure = Figure(layout="constrained")
-    axes = figure.subplots()
+def tradeoff_figure(
+    comparison: Comparison, points: Sequence[Point], x_label: str, width: float, front: bool = True
+) -> Figure:
+    figure, (axes,) = drawing.grid(1, width, width)
     legend: Legend = {}
     for series, alike in group(points, lambda point: point.row.series).items():
-        style = _style(comparison, series)
-        fair = [point for point in alike if not point.marks]
-        axes.plot([p.speedup.mean for p in fair], [p.kl.mean for p in fair], color=style["color"], lw=1)
-        for point in alike:
-            label = with_marks(point.row.label if point.marks or len(alike) == 1 else series, point.marks)
-            legend[label] = _dot(axes, point.speedup, point.kl, style, hollow=bool(point.marks))
-            if len(alike) > 1 and point.row.ratio is not None:
-                at = point.speedup.mean, point.kl.mean
-                offset: dict[str, Any] = {"xytext": (6, -10), "textcoords": "offset points"}
-                axes.annotate(f"ratio {point.row.ratio:g}", at, fontsize=6, color=style["color"], **offset)
-    if front := pareto_front(points):
-        x, y = [point.speedup.mean for point in front], [point.kl.mean for point in front]
-        ring: dict[str, Any] = {"marker": "o", "ms": 12, "mfc": "none", "mew": 0.8}
-        [legend["Pareto front"]] = axes.plot(x, y, "k--", lw=0.8, drawstyle="steps-pre", **ring)
+        dots = [Dot(point.speedup, point.kl, point.marks) for point in alike]
+        legend |= drawing.curve(axes, alike[0].row.printed(series), dots, _index(comparison, series))
+    if front and (best := pareto_front(points)):
+        x, y = [point.speedup.mean for point in best], [point.kl.mean for point in best]
+        [legend["Pareto front"]] = axes.plot(x, y, color="0.85", lw=4, drawstyle="steps-pre", zorder=1)
     axes.axvline(1, color="0.6", lw=0.8, zorder=0)
-    axes.set_xscale("log")
-    low, high = axes.get_xlim()
-    axes.xaxis.set_major_locator(
-        LogLocator(subs=(1, 2, 5)) if high > 6 * low else MaxNLocator(7, steps=_STEPS)
-    )
-    axes.xaxis.set_major_formatter(_PLAIN)
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_xlabel(textwrap.fill(x_label, 80), parse_math=False)
-    _kl_axis(axes, [point.kl for point in points])
-    return _finish(figure, comparison.title, legend, width=6.5)
+    axes.set(xscale="log", xlabel=x_label)
+    drawing.log_ticks(axes.xaxis)
+    kl_axis(axes, [point.kl for point in points])
+    drawing.finish(figure, legend)
+    ratios = [(p.speedup.mean, p.kl.mean, f"{p.row.ratio:g}") for p in points if p.row.ratio is not None]
+    drawing.annotate(axes, ratios)
+    return figure
 
 
-def ratio_figure(comparison: Comparison) -> Figure:
+def ratio_figure(comparison: Comparison, width: float) -> Figure:
     rows = comparison.by_ratio
-    figure = Figure(layout="constrained")
     metrics = ["kl", "score"] if any(row.score for row in rows) else ["kl"]
-    panels = dict(zip(metrics, figure.subplots(1, len(metrics), squeeze=False)[0], strict=True))
+    figure, panels = drawing.grid(len(metrics), width, 1.6, 1.7 if width < 5 else None)
     legend: Legend = {}
-    for metric, axes in panels.items():
+    for metric, axes in zip(metrics, panels, strict=True):
         for series, alike in group(rows, lambda row: row.series).items():
-            legend |= _curve(
-                axes, [row for row in alike if getattr(row, metric)], metric, _style(comparison, series)
-            )
+            dots = [_dot(row, value) for row in alike if (value := getattr(row, metric))]
+            legend |= drawing.curve(axes, alike[0].printed(series), dots, _index(comparison, series))
         axes.set_xlabel("Ratio")
-    _kl_axis(panels["kl"], [row.kl for row in rows if row.kl])
-    if "score" in panels:
-        panels["score"].set_ylabel("Mean score")
-        fullest = max(comparison.rows, key=lambda row: len(row.job.records))
-        if reference := mean_of(fullest.job.records, "reference_score"):
-            label = f"reference (n = {reference.n})"
-            legend[label] = panels["score"].axhline(reference.mean, color="k", ls=":", lw=1)
-    return _finish(figure, comparison.title, legend, width=4.0 * len(metrics) + 1)
+    kl_axis(panels[0], [row.kl for row in rows if row.kl])
+    for axes in panels[1:]:
+        axes.set_ylabel("Mean score")
+        fullest = max(comparison.rows, key=lambda row: len(row.job.measured))
+        if reference := mean_of(fullest.job.measured, "reference_score"):
+            legend[f"Reference (n = {reference.n})"] = axes.axhline(reference.mean, color="0.5", lw=0.8)
+    return drawing.finish(figure, legend)
 
 
 def deviation_figure(
@@ -124,68 +87,26 @@ def colour_limit(deviations: Iterable[np.ndarray]) -> float:
     return max([0.05, *(float(np.nanpercentile(deviation, 99)) for deviation in deviations)])
 
 
-def _curve(axes: Axes, rows: Sequence[Row], metric: str, style: dict[str, Any]) -> Legend:
-    whole = [row for row in rows if row.complete]
-    means = [getattr(row, metric).mean for row in whole]
-    axes.plot([row.ratio or 0 for row in whole], means, color=style["color"], lw=1)
-    return {
-        with_marks(row.series if row.complete else row.label, row.marks): _dot(
-            axes, Estimate(1, row.ratio or 0, None, None), getattr(row, metric), style, hollow=bool(row.marks)
-        )
-        for row in rows
-    }
-
-
-def _style(comparison: Comparison, series: str) -> dict[str, Any]:
-    """The same in every figure of a comparison. 10 colours and 11 markers give 110 styles."""
-    index = list(dict.fromkeys(row.series for row in comparison.rows)).index(series)
-    return {"color": colormaps["tab10"](index % 10), "marker": _MARKERS[index % len(_MARKERS)]}
-
-
-def _dot(axes: Axes, x: Estimate, y: Estimate, style: dict[str, Any], hollow: bool) -> Line2D:
-    bar: dict[str, Any] = {"color": style["color"], "lw": 0.8, "alpha": 0.45}
-    if x.low is not None and x.high is not None:
-        axes.plot([x.low, x.high], [y.mean] * 2, **bar)
-    if y.low is not None and y.high is not None:
-        axes.plot([x.mean] * 2, [y.low, y.high], **bar)
-    return axes.plot(
-        x.mean, y.mean, ls="", ms=6, mfc="white" if hollow else style["color"], zorder=3, **style
-    )[0]
-
-
-def _kl_axis(axes: Axes, estimates: Iterable[Estimate]) -> None:
+def kl_axis(axes: Axes, estimates: Iterable[Estimate]) -> None:
     """Logarithmic, with a linear stretch at the bottom where exact methods need a zero."""
-    means = [estimate.mean for estimate in estimates]
     if axes.dataLim.y0 > ROUNDING:
         axes.set_yscale("log")
-        if axes.dataLim.y1 < 100 * axes.dataLim.y0:
-            wide = axes.dataLim.y1 > 4 * axes.dataLim.y0
-            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)) if wide else MaxNLocator(7, steps=_STEPS))
+        drawing.log_ticks(axes.yaxis)
     else:
-        linear = 10.0 ** math.floor(
-            math.log10(min((mean for mean in means if mean > ROUNDING), default=1e-5))
-        )
-        axes.set_yscale("symlog", linthresh=linear, linscale=0.4)
-        axes.set_ylim(-0.3 * linear, 1.5 * max(axes.dataLim.y1, linear))
-        axes.set_yticks([0, *(10.0 ** np.arange(round(math.log10(linear)), math.log10(axes.get_ylim()[1])))])
-    axes.yaxis.set_major_formatter(_PLAIN)
-    axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.set_ylabel(_KL)
+        least = min((estimate.mean for estimate in estimates if estimate.mean > ROUNDING), default=1e-5)
+        linear = 10.0 ** math.floor(math.log10(least))
+        axes.set_yscale("symlog", linthresh=linear, linscale=0.3)
+        axes.set_ylim(-0.3 * linear, top := 1.5 * max(axes.dataLim.y1, linear))
+        axes.set_yticks([0, *(10.0 ** np.arange(round(math.log10(linear)), math.log10(top)))])
+        axes.yaxis.set_major_formatter(drawing.PLAIN)
+        axes.yaxis.set_minor_locator(NullLocator())
+    axes.set_ylabel("Mean KL, nats")
 
 
-def _finish(figure: Figure, title: str, legend: Legend, width: float) -> Figure:
-    """The legend goes below, and the figure grows to hold it."""
-    labels = [textwrap.fill(label, int(width * 7)) for label in legend]
-    lines = sum(label.count("\n") + 1 for label in labels)
-    figure.set_size_inches(width, 4.2 + 0.1 * lines)
-    box = figure.legend(
-        legend.values(), labels, loc="outside lower center", ncols=2, fontsize=8, frameon=False
-    )
-    for text in box.get_texts():
-        text.set_parse_math(False)
-    for axes in figure.axes:
-        axes.grid(color="0.92")
-        axes.set_axisbelow(True)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(textwrap.fill(title, int(width * 11)), fontsize=10, parse_math=False)
-    return figure
+def _dot(row: Row, value: Estimate) -> Dot:
+    return Dot(Estimate(1, row.ratio or 0, None, None), value, row.marks)
+
+
+def _index(comparison: Comparison, series: str) -> int:
+    """So that a method looks the same in every figure of a comparison."""
+    return list(dict.fromkeys(row.series for row in comparison.rows)).index(series)

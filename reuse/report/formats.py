@@ -1,12 +1,11 @@
-"""A table, and how it is written as LaTeX, Markdown and CSV. Text stays text in each."""
+"""A table, and how it is written as Markdown and CSV. Text stays text in each."""
 
 from __future__ import annotations
 
 import csv
 import io
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from chunkreuse.metrics.intervals import Estimate
@@ -19,6 +18,7 @@ class Column:
     key: str  # in CSV and W&B
     title: str
     kind: str = "number"  # number, estimate, name, or prose, which wraps
+    better: int = 0  # 1 if higher is, -1 if lower is
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Table:
     caption: str
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell]]
+    best: Collection[tuple[int, int]] = ()  # the row and column of each cell in bold
+    width: float | None = None  # in inches, for a table that is set tightly and never passes it
 
     def flat(self) -> tuple[list[str], list[list[str | float | None]]]:
         """Unrounded, with the ends of an interval in columns of their own."""
@@ -42,6 +44,10 @@ class Table:
                 )
             rows.append(values)
         return keys, rows
+
+
+def mean_in(cell: Cell) -> float | None:
+    return cell.mean if isinstance(cell, Estimate) else None if isinstance(cell, str) else cell
 
 
 def shown(cell: Cell) -> str:
@@ -67,64 +73,11 @@ def as_markdown(table: Table) -> str:
     body = [
         [markdown_text(cell) if isinstance(cell, str) else shown(cell) for cell in row] for row in table.rows
     ]
+    for row, column in table.best:
+        mean, *interval = body[row][column].partition(" ")
+        body[row][column] = "".join([f"**{mean}**", *interval])
     lines = [f"| {' | '.join(row)} |" for row in [[column.title for column in table.columns], rule, *body]]
     return "\n".join([*lines, "", markdown_text(table.caption), ""])
-
-
-def as_latex(table: Table) -> str:
-    """A bare tabular, for the user's own float and caption."""
-    align = {"name": "l", "prose": "p{4.5cm}"}
-    header, *body = (
-        " & ".join(map(_latex_cell, row)) + r" \\" for row in [[c.title for c in table.columns], *table.rows]
-    )
-    lines = [
-        r"% Needs \usepackage[T1]{fontenc} and \usepackage{booktabs}.",
-        f"% {latex_text(table.caption)}",
-        rf"\begin{{tabular}}{{{''.join(align.get(column.kind, 'r') for column in table.columns)}}}",
-        *[r"\toprule", header, r"\midrule", *body, r"\bottomrule"],
-        r"\end{tabular}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-_LATEX = (
-    {char: "\\" + char for char in "&%$#_{}"}
-    # After a row's end, a bare [ or * would be read as its argument.
-    | {char: f"{{{char}}}" for char in "[*"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "`": r"\textasciigrave{}",
-        "'": r"\textquotesingle{}",
-        '"': r"\textquotedbl{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-    }
-)
-# What pdfLaTeX cannot set in T1: all but most of Latin, dashes, quotes, the ellipsis and the euro.
-_UNSETTABLE = re.compile(
-    "[^ -~\xa1-\xac\xae-\u0125\u0128-\u0137\u0139-\u013e\u0141-\u0148\u014a-\u0165\u0168-\u017e"
-    "\u2013\u2014\u2018\u2019\u201c\u201d\u2026\u20ac]"
-)
-
-
-def latex_text(text: str) -> str:
-    text = " ".join(unicodedata.normalize("NFC", text).split())
-    text = _UNSETTABLE.sub(lambda match: f"[U+{ord(match[0]):04X}]", text)
-    text = "".join(_LATEX.get(char, char) for char in text)
-    return re.sub(r"([-,])(?=\1)", r"\1{}", text)  # two of these would fuse into another sign
-
-
-def _latex_cell(cell: Cell) -> str:
-    if isinstance(cell, str):
-        return latex_text(cell)
-    return re.sub(
-        r"(-?[\d.]+)(?:e(-\d+))?",
-        lambda number: rf"${number[1]}{{\times}}10^{{{int(number[2])}}}$" if number[2] else f"${number[1]}$",
-        shown(cell),
-    )
 
 
 def markdown_text(text: str) -> str:

@@ -12,21 +12,29 @@ from matplotlib.figure import Figure
 
 from chunkreuse.report.comparison import Comparison
 from chunkreuse.report.deviation import Deviation
-from chunkreuse.report.figures import colour_limit, deviation_figure, render
-from chunkreuse.report.formats import Table, as_csv, as_latex, as_markdown, shown
+from chunkreuse.report.drawing import render
+from chunkreuse.report.figures import colour_limit, deviation_figure
+from chunkreuse.report.formats import Table, as_csv, as_markdown, shown
+from chunkreuse.report.latex import as_latex
+from chunkreuse.report.presentation import Presentation
 from chunkreuse.report.sections import sections
 from chunkreuse.report.tables import worst_records
 
 
 def write_report(
-    comparisons: Sequence[Comparison], views: Sequence[Deviation], out: Path, against: str | None, worst: int
+    comparisons: Sequence[Comparison],
+    views: Sequence[Deviation],
+    out: Path,
+    against: str | None,
+    worst: int,
+    presentation: Presentation | None = None,
 ) -> Path:
     parts = []
     for comparison in comparisons:
         folder = out / comparison.name
         folder.mkdir(parents=True, exist_ok=True)
         blocks = []
-        for section in sections(comparison, against, worst):
+        for section in sections(comparison, against, worst, presentation=presentation):
             _save_table(section.table, folder)
             image = section.figure and _save_figure(section.figure, folder, section.table.name)
             blocks.append({"table": section.table, "image": image})

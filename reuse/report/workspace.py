@@ -13,9 +13,10 @@ from matplotlib.image import imread
 from chunkreuse.experiment.settings import WandbSettings
 from chunkreuse.experiment.summary import flatten
 from chunkreuse.report.comparison import Comparison
-from chunkreuse.report.figures import render
+from chunkreuse.report.drawing import render
 from chunkreuse.report.formats import Table, markdown_text
 from chunkreuse.report.sections import Section
+from chunkreuse.report.stream import PANELS
 
 
 def publish(comparison: Comparison, contents: Sequence[Section], to: WandbSettings, out: Path) -> str:
@@ -67,12 +68,20 @@ def _media(section: Section) -> Iterator[tuple[str, Any]]:
 def _charts(table: Table) -> Iterator[tuple[str, str, dict[str, str], str]]:
     """The name, W&B preset, fields and title of each interactive chart of a table."""
     titles = {column.key: column.title for column in table.columns}
+    if "store_gib" in titles:
+        for y in (key for key in PANELS if key in titles):
+            fields = {"x": "store_gib", "y": y, "stroke": "method"}
+            yield y, "wandb/line/v0", fields, f"{titles[y]} against store size"
+        return
+    if table.name == "summary":
+        for y in (key for key in ("pgr", "stored_mib", "peak_mib") if key in titles):
+            yield y, "wandb/bar/v0", {"label": "method", "value": y}, titles[y]
     for y in (key for key in ("kl", "score") if key in titles):
         if table.name == "summary":
             yield y, "wandb/bar/v0", {"label": "method", "value": y}, titles[y]
         elif table.name == "ratio":
             yield y, "wandb/line/v0", {"x": "ratio", "y": y, "stroke": "method"}, f"{titles[y]} against ratio"
-        for x in titles.keys() & {"speedup", "flop_speedup"}:
+        for x in titles.keys() & {"speedup", "flop_speedup"} if table.name != "results" else ():
             yield y, "wandb/scatter/v0", {"x": x, "y": y, "name": "method"}, table.title
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from tempfile import TemporaryDirectory
 from threading import RLock
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -120,6 +122,23 @@ class Store:
     def clear(self) -> None:
         """Empty the memory tiers and the counts. The disk tier stays."""
         self.exclusive(self._clear)
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Inside, every tier starts empty. The disk tier's own files are neither seen nor touched."""
+        disk = self.disk
+        with (
+            TemporaryDirectory(prefix="scratch-", dir=disk.folder.parent)
+            if disk
+            else nullcontext("") as scratch
+        ):
+            self.clear()
+            self.disk = disk and DiskTier(scratch, disk.budget)
+            try:
+                yield
+            finally:
+                self.disk = disk
+                self.clear()
 
     def took(self, key: str) -> bool:
         """Whether an entry that was just stored reached the tier that serves it."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from chunkreuse.errors import require_integer
+from chunkreuse.errors import InputError, require_choice, require_integer
 from chunkreuse.prompt import Prompt
 
 
@@ -24,7 +24,10 @@ class Example:
     stale: str | None = None  # the value that a change removed, as an answer would give it
     stale_lead: str = ""  # the start of an answer, up to where that value would come
     decoy: str | None = None  # another value of that kind, which takes its place in `leak`'s control
+    also_stale: tuple[str, ...] = ()  # other removed values: an answer that gives any is stale
     cut_tokens: int = 0  # left out so that the request fits
+    max_new_tokens: int | None = None  # if fewer than the task's
+    cold: bool = False  # nothing was stored yet, so it is reported apart from the means
     notes: Mapping[str, int | float] = field(default_factory=dict)  # copied into the record
 
 
@@ -66,3 +69,15 @@ class Task(ABC):
 
         `correct`, 0 or 1, says whether the answer counts as right.
         """
+
+
+def chosen_kinds(given: Sequence[str] | str | None, every: Collection[str]) -> list[str]:
+    """What a `kinds` option names: one, a list, or with None all."""
+    if given is None:
+        return list(every)
+    kinds = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    for kind in kinds:
+        require_choice("task.kinds", kind, *every)
+    if not kinds or len(set(kinds)) < len(kinds):
+        raise InputError("task.kinds must name at least one kind, and each only once")
+    return kinds

@@ -60,7 +60,15 @@ def test_every_config_file_is_instantiated(config, tmp_path, monkeypatch):
         (["-m", "method.ratio=0.1,1.5"], "between 0 and 1"),
         (["method.ratio=half"], "'half'"),
         (["method.ratio=0.1,0.3"], "add -m"),
-        (["-m", "method=cacheblend,prefix", "method.ratio=0.3"], "unknown config key method.ratio"),
+        (["-m", "method=pie,prefix", "method.ratio=0.3"], "unknown config key method.ratio"),
+        (["-m", "method=cacheblend,prefix", "method.ratoi=0.1,0.3"], "did you mean method.ratio?"),
+        (["method=prefix", "method.ratio=0.3"], "unknown config key method.ratio"),
+        (["task=stream", "shard.count=2"], "cannot be sharded"),
+        (["task=stream", "timing.repeats=2"], "0 or 1"),
+        (["task=stream", "task.source=hotpot"], "hotpotqa"),
+        (["task=stream", "task.source=code_edit", "task.passages=3"], "has no passages"),
+        (["task=stream", "task.source=documents"], "needs a path"),
+        (["task=ruler", "task.kinds=niah_single_2"], "give task.path=FOLDER"),
         (["method=cachblend"], "choose from"),
         (["task.path=absent.json"], "absent.json does not exist"),
         (["task.limit=0"], "task.limit"),
@@ -139,3 +147,12 @@ def test_a_job_is_known_by_its_resolved_config(lab, no_model):
     assert len({*ids(), *ids("method.ratio=0.3"), *ids("task.limit=2"), *ids("timing.repeats=1")}) == 4
     assert lab.call("--check", "method.ratio=0.3") == 0 and "ratio: 0.3" in lab.out
     assert not Path("outputs").exists()
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib"])
+def test_an_option_goes_to_the_methods_that_have_it_and_the_others_run_once(lab, launcher):
+    swept = "method=prefix,cacheblend,epic", "method.ratio=0.05,0.3", "method.k=2", "task.limit=1"
+    jobs = lab.run("-m", f"hydra/launcher={launcher}", *swept)
+    assert sorted(jobs) == ["cacheblend ratio=0.05", "cacheblend ratio=0.3", "epic k=2", "prefix"]
+    assert "method.ratio does not apply to prefix, epic" in lab.err
+    assert lab.one("method=prefix", "task.limit=1", into="alone").id == jobs["prefix"].id

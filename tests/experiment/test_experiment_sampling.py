@@ -57,9 +57,11 @@ def test_each_sampling_has_its_own_job_reference_and_comparison(lab):
     assert lab.call("-m", "sampling.temperature=0,1,1.0", "sampling.seed=0,1") == 0
     assert "temperature=0 is greedy, and makes no use of seed" in lab.err
     endings = ["", *(f", sampled with temperature=1 seed={seed}" for seed in (0, 1))]
-    assert [line.partition("float32")[2] for line in lab.out.splitlines() if "float32" in line] == endings
+    titles = [line.partition("float32")[2] for line in lab.out.splitlines() if "float32" in line]
+    assert titles == [", sampled with temperature=1, seeds pooled", ""]
     assert lab.call() == lab.call("sampling.top_p=1") == 0  # the first two jobs again
-    comparisons = load_comparisons(["outputs"])
+    pooled, *comparisons = load_comparisons(["outputs"])
+    assert [row.job.seeds for row in pooled.rows] == [2]
     assert [each.title.partition("float32")[2] for each in comparisons] == endings
     assert len({each.name for each in comparisons}) == 3
     jobs = [row.job for each in comparisons for row in each.rows]

@@ -145,7 +145,7 @@ def test_the_figure_draws_each_point_and_the_front(tmp_path):
     [figure] = [s.figure for s in sections(only_comparison(tmp_path), None, 0) if s.table.name == "flops"]
     [axes] = figure.axes
     dots = [tuple(line.get_xydata()[0]) for line in axes.lines if line.get_linestyle() == "None"]
-    [front] = [line for line in axes.lines if line.get_linestyle() == "--"]
+    [front] = [line for line in axes.lines if line.get_drawstyle() == "steps-pre"]
     assert sorted(dots) == [(1, 0), (5, 0.6), (10, 0.5)]
     assert front.get_xydata().tolist() == [[1, 0], [10, 0.5]]
     assert axes.get_ylim()[0] < 0 and axes.get_ylim()[1] > 0.6

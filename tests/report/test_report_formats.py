@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from chunkreuse.metrics.intervals import Estimate
-from chunkreuse.report.formats import Column, Table, as_csv, as_latex, as_markdown, shown
+from chunkreuse.report.formats import Column, Table, as_csv, as_markdown, shown
+from chunkreuse.report.latex import as_latex
 
 AWKWARD = [
     r"50% & $3 #1 a_b {x} ~ ^ \input{x}",

@@ -129,7 +129,7 @@ def test_the_page_stands_alone_and_shows_text_as_text(tmp_path):
         warning: all(".warning code")[0].textContent,
     })"""
     page = in_browser(tmp_path / "out" / "index.html", expression, tmp_path / "browser")
-    assert (page["title"], page["images"]) == ("chunkreuse report", [True, True])
+    assert (page["title"], page["images"]) == ("chunkreuse report", [True] * 3)
     assert page["answers"] == ["中文", MARKUP] and page["tops"][0] == page["tops"][1]
     assert (page["method"], page["warning"]) == (f"{MARKUP} (unfinished, failed: 3 of 4)", MARKUP)
     assert {tmp_path / "out" / link for link in page["links"]} == set(tmp_path.glob("out/*/*"))

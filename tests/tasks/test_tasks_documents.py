@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import tiny_tokenizer
+from workloads import chunks
 
 from chunkreuse import InputError
 from chunkreuse.tasks import Skipped
@@ -63,3 +64,32 @@ def test_what_gives_no_question_is_named(tmp_path):
     (tmp_path / "b.md").write_bytes(TEXT.encode("utf-16"))
     with pytest.raises(InputError, match=r"b\.md: not UTF-8"):
         examples(tmp_path)
+
+
+TOPICS = {"ferry": "north pier", "bakery": "rye loaf", "渡し船": "桟橋"}
+QUESTIONS = {
+    "questions.txt": "\ufeffWhen does the FERRY go?\r\n\r\n渡し船はどこ\r\nZebras?\r\n",
+    "questions.csv": "Question;Answer\nWhen does the FERRY go?;at noon\n渡し船はどこ;\nZebras?;\n",
+    "questions.json": '["When does the FERRY go?", {"question": "渡し船はどこ"}, "Zebras?"]',
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_bm25_finds_each_questions_passages_and_the_list_is_no_document(tmp_path, name):
+    for topic, detail in TOPICS.items():
+        (tmp_path / f"{topic}.md").write_text(f"The {topic} has the {detail}.", "utf-8")
+    (tmp_path / name).write_bytes(QUESTIONS[name].encode())
+    task = Documents(path=str(tmp_path), questions=str(tmp_path / name), passages=2, order="given")
+    ferry, boat, zebra = task.examples(tiny_tokenizer(), 4096)
+    assert [chunk.split()[1] for chunk in chunks(ferry.request)] == ["ferry", "bakery"]
+    assert chunks(boat.request) == ["The 渡し船 has the 桟橋.\n\n"] and not boat.answers
+    assert ferry.answers == ("at noon",) * name.endswith("csv")
+    assert zebra == Skipped("no passage shares a word with the question")
+
+
+def test_files_that_are_not_read_are_counted_and_a_pattern_reads_them(tmp_path):
+    for name in "a.txt", "b.rst", "c.rst":
+        (tmp_path / name).write_text(f"{name} {TEXT}")
+    with pytest.warns(UserWarning, match=r"not 2 \.rst"):
+        assert len(examples(tmp_path)) == 4
+    assert len(list(Documents(path=str(tmp_path), pattern="*.rst").examples(tiny_tokenizer(), 9999))) == 5

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, ClassVar
 
-from chunkreuse.errors import InputError, require_choice, require_integer
+from chunkreuse.errors import InputError, require_integer
 from chunkreuse.metrics import scores
 from chunkreuse.prompt import Prompt, Text, encode_text
 from chunkreuse.prompt.chat import ChatTemplate
 from chunkreuse.tasks.agent.changes import CHANGES, Change
 from chunkreuse.tasks.agent.conversation import Block, ChatRequest, to_prompt, with_breakpoints, with_question
 from chunkreuse.tasks.agent.scenes import TOOL_NAMES, VALUES, Scene, exchange
-from chunkreuse.tasks.base import Example, Task
+from chunkreuse.tasks.base import Example, Task, chosen_kinds
 
 MOST = 4096  # of turns, and of records
 PAUSE = exchange("One moment, please.", "Of course.")
@@ -38,25 +38,12 @@ class AgentEdit(Task):
             require_integer(f"task.{name}", getattr(self, name), low)
             if getattr(self, name) > MOST:
                 raise InputError(f"task.{name} must be at most {MOST}, not {getattr(self, name)}")
-        for kind in self._kinds:
-            require_choice("task.kinds", kind, *CHANGES)
-        if not self._kinds or len(set(self._kinds)) < len(self._kinds):
-            raise InputError("task.kinds must name at least one kind, and each only once")
-
-    @property
-    def _kinds(self) -> Sequence[str]:
-        if self.kinds is None:
-            return list(CHANGES)
-        return (
-            self.kinds
-            if isinstance(self.kinds, Sequence) and not isinstance(self.kinds, str)
-            else [self.kinds]
-        )
+        chosen_kinds(self.kinds, CHANGES)
 
     def examples(self, tokenizer: Any, context: int) -> Iterator[Example]:
         template = ChatTemplate(tokenizer)
         for number in count():
-            for kind in self._kinds:
+            for kind in chosen_kinds(self.kinds, CHANGES):
                 scene = Scene(random.Random(f"{self.seed}/{kind}/{number}"), self.turns, self.records)
                 example = _example(f"{kind}-{number}", kind, CHANGES[kind](scene), template)
                 longest = max(len(prompt.ids) for prompt in (*example.history, example.request))

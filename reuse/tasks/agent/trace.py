@@ -25,6 +25,7 @@ from chunkreuse.tasks.agent.conversation import (
     with_question,
 )
 from chunkreuse.tasks.agent.providers import Caching, hosted_prompt
+from chunkreuse.tasks.agent.removed import removed_values
 from chunkreuse.tasks.agent.transcripts import Transcript, as_sent, by_step, read_transcripts
 from chunkreuse.tasks.base import Example, Skipped
 from chunkreuse.tasks.io.sources import BoundedTask, require_text
@@ -98,6 +99,9 @@ class AgentTrace(BoundedTask):
                 self._managed(number, transcript, policy, template), policy, template, window
             )
 
+    def has_times(self) -> bool:
+        return by_step(read_transcripts(str(self.path)))[0].request.time is not None
+
     def _captured(self, transcripts: list[Transcript]) -> Iterator[_Turn]:
         transcripts = as_sent(by_step(transcripts), self.interval)
         for number, transcript in enumerate(transcripts):
@@ -157,6 +161,7 @@ class AgentTrace(BoundedTask):
         self, turns: Iterator[_Turn], policy: str, template: ChatTemplate, window: int
     ) -> Iterator[Example]:
         seen: dict[str, deque[Prompt]] = {}  # by model: none can read another's cache
+        last: dict[str, Sequence[Block]] = {}
         for turn in turns:
             blocks, cut = fit(template, turn.request.blocks, window)
             blocks = blocks if policy == "captured" else with_breakpoints(blocks)
@@ -169,6 +174,7 @@ class AgentTrace(BoundedTask):
                 if _called(shown) != _called(said):
                     cut["call_past_limit"] = 1
                 warmed = 1 if self.chain else len(earlier)
+                removed = removed_values(last[turn.request.model], blocks, said) if earlier else []
                 yield Example(
                     id=turn.id,
                     kind=policy,
@@ -176,10 +182,15 @@ class AgentTrace(BoundedTask):
                     chain=tuple(earlier)[warmed:],
                     request=with_question(prompt, earlier),
                     answers=(shown,) if said else (),
+                    stale=removed[0].value if removed else None,
+                    stale_lead=removed[0].lead if removed else "",
+                    also_stale=tuple(each.value for each in removed[1:]),
+                    cold=not earlier,
                     cut_tokens=cut.pop("cut_tokens"),
                     notes=cut | {"policy_tokens": turn.policy_tokens, "earlier_requests": len(earlier)},
                 )
             earlier.append(prompt)
+            last[turn.request.model] = blocks
 
     def score(self, example: Example, answer: str) -> dict[str, float]:
         """Word F1. Right means the same tool or, where none was called, no call and half the words."""

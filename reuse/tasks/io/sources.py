@@ -73,13 +73,7 @@ class DataTask(BoundedTask):
 
     def _records(self, *layouts: Sequence[str], indented: bool = False) -> list[Field]:
         """Every record. The arguments are `read_table`'s, for a CSV file."""
-        if self.path is None:
-            return self._hub_records()
-        if format_suffix(self.path) in TABLES:
-            return read_table(self.path, *layouts, indented=indented)
-        if format_suffix(self.path) in PARQUET:
-            return _read_parquet(self.path)
-        return read_json(self.path)
+        return self._hub_records() if self.path is None else read_file(self.path, *layouts, indented=indented)
 
     def _hub_records(self) -> list[Field]:
         if self.hub is None:
@@ -96,6 +90,12 @@ class DataTask(BoundedTask):
         return InputError(
             f"cannot load {self.hub} from the hub ({_brief(error)}); task.path reads local data"
         )
+
+
+def read_file(path: str, *layouts: Sequence[str], indented: bool = False) -> list[Field]:
+    if format_suffix(path) in TABLES:
+        return read_table(path, *layouts, indented=indented)
+    return _read_parquet(path) if format_suffix(path) in PARQUET else read_json(path)
 
 
 def read_json(path: str) -> list[Field]:

@@ -56,6 +56,7 @@ class Question:
     passages: Iterable[Passage]  # gold ones first, then those to keep longest
     wording: Wording = SHORT_ANSWER
     kind: str | None = None
+    time: float = 0.0
 
 
 def answerable(question: Question) -> Question | Skipped:
@@ -130,12 +131,12 @@ class Retrieval(BoundedTask):
         if self.history == "same":
             stored = chunks[: len(stored)]
 
-        leading = Text(head, label="instruction", tier="system", breakpoint=True)
+        history, request = prompts(head, stored, chunks, asked)
         gold_cut = size(p for p in chosen if p.gold) - size(p for p in kept if p.gold)
         return Example(
             id=f"{self.name}-{number}",
-            history=(Prompt([leading, *_with_breakpoint(stored)]),),
-            request=Prompt([leading, *_with_breakpoint(chunks), Text(asked, label="question")]),
+            history=(history,),
+            request=replace(request, time=question.time),
             answers=question.answers,
             kind=question.kind,
             cut_tokens=size(chosen) - size(kept),
@@ -181,6 +182,13 @@ class Retrieval(BoundedTask):
             for measure in self._measures()
         )
         return {"score": f1, "f1": f1, "exact_match": exact, "correct": contained}
+
+
+def prompts(head: Tokens, stored: list[Chunk], chunks: list[Chunk], asked: Tokens) -> tuple[Prompt, Prompt]:
+    """The history, and the request."""
+    leading = Text(head, label="instruction", tier="system", breakpoint=True)
+    request = Prompt([leading, *_with_breakpoint(chunks), Text(asked, label="question")])
+    return Prompt([leading, *_with_breakpoint(stored)]), request
 
 
 def _with_breakpoint(chunks: list[Chunk]) -> list[Chunk]:

@@ -1,24 +1,27 @@
-"""A folder of the user's documents, with no questions."""
+"""A folder of the user's documents, with their questions or with made ones."""
 
 from __future__ import annotations
 
 import random
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import ClassVar
 
 from chunkreuse.errors import InputError, require_integer
 from chunkreuse.files import format_suffix, read_text
+from chunkreuse.metrics.scores import script_words
 from chunkreuse.tasks.base import Skipped
-from chunkreuse.tasks.io.sources import require_text
-from chunkreuse.tasks.retrieval.base import Question, Retrieval
+from chunkreuse.tasks.io.cells import unpack
+from chunkreuse.tasks.io.folders import SUFFIXES, read_documents
+from chunkreuse.tasks.io.sources import read_file, require_text
+from chunkreuse.tasks.retrieval.base import MLQA, SQUAD, Measure, Question, Retrieval
 from chunkreuse.tasks.retrieval.cloze import cloze
 from chunkreuse.tasks.retrieval.passages import Passage
 
-SUFFIXES = (".txt", ".md")
 SHORTEST, LONGEST = 200, 800  # characters in a passage
 NEAR = 20  # a retriever finds related passages, so distractors come from so many on either side
 
@@ -27,6 +30,8 @@ NEAR = 20  # a retriever finds related passages, so distractors come from so man
 class Documents(Retrieval):
     path: str
     passages: int = 5
+    questions: str | None = None  # a file; BM25 then finds each one's passages
+    pattern: str | None = None  # of the files' names; None for .txt and .md
 
     name: ClassVar[str] = "documents"
 
@@ -34,11 +39,18 @@ class Documents(Retrieval):
         super().__post_init__()
         require_text("task.path", self.path)
         require_integer("task.passages", self.passages, 1)
+        for name in "questions", "pattern":
+            if getattr(self, name) is not None:
+                require_text(f"task.{name}", getattr(self, name))
+        if self.questions is not None and not Path(self.questions).expanduser().is_file():
+            raise InputError(f"{self.questions}: no such file (task.questions)")
 
     def _questions(self) -> Iterator[tuple[int, Question | Skipped]]:
-        texts = list(dict.fromkeys(text for file in self._files() for text in _passages(read_text(file))))
-        if not texts:
-            raise InputError(f"{self.path}: its files hold no text")
+        documents = read_documents(self.path, self.pattern, besides=self.questions)
+        texts = list(dict.fromkeys(text for document in documents for text in _passages(document)))
+        return self._quoted(texts) if self.questions is None else self._retrieved(self.questions, texts)
+
+    def _quoted(self, texts: list[str]) -> Iterator[tuple[int, Question | Skipped]]:
         # So that a short run covers many documents. An offset names the same passages under every seed.
         for number, own in self._from_offset(random.Random(0).sample(range(len(texts)), len(texts))):
             rng, reach = self._random(number, "question"), max(NEAR, self.passages)
@@ -50,14 +62,44 @@ class Documents(Retrieval):
                 Question(made[0], made[1:], passages) if made else Skipped("the passage is too short"),
             )
 
-    def _files(self) -> list[Path]:
-        root = Path(self.path).expanduser()
-        if not root.is_dir():
-            raise InputError(f"{self.path}: not a folder (task.path)")
-        shown = (f for f in root.rglob("*") if not any(p.startswith(".") for p in f.relative_to(root).parts))
-        if files := sorted(file for file in shown if file.is_file() and format_suffix(file) in SUFFIXES):
-            return files
-        raise InputError(f"{self.path}: holds no {' or '.join(SUFFIXES)} file")
+    def _retrieved(self, path: str, texts: list[str]) -> Iterator[tuple[int, Question | Skipped]]:
+        import bm25s
+
+        asked, index = _read_questions(path), bm25s.BM25()
+        index.index(list(map(script_words, texts)), show_progress=False)
+        for number, (text, answers) in self._from_offset(asked):
+            scores = index.get_scores(script_words(text) or [""])
+            if not scores.any():
+                yield number, Skipped("no passage shares a word with the question")
+                continue
+            # Past `passages` too, since `chunk_tokens` may ask for more.
+            ranked = takewhile(scores.item, (-scores).argsort(kind="stable").tolist())
+            yield (
+                number,
+                Question(text, answers, (Passage.of("", texts[i], at) for at, i in enumerate(ranked))),
+            )
+
+    def _measures(self) -> Sequence[Measure]:
+        return SQUAD if self.questions is None else MLQA
+
+
+def _read_questions(path: str) -> list[tuple[str, tuple[str, ...]]]:
+    """Each with its answers, if any."""
+    if format_suffix(path) in SUFFIXES:
+        lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+        if not lines:
+            raise InputError(f"{path}: holds no questions")
+        if any("\t" in line for line in lines):
+            raise InputError(f"{path}: has tabs. Name a table .tsv, with the header question and answers")
+        return [(line, ()) for line in lines]
+    found = []
+    for record in read_file(path, ["question"]):
+        if isinstance(record.value, str):
+            found.append((record.filled(), tuple[str, ...]()))
+        else:
+            answers = record.get("answers") or record.get("answer")
+            found.append((record["question"].filled(), unpack(answers, "text").answers() if answers else ()))
+    return found
 
 
 def _passages(text: str) -> Iterator[str]:

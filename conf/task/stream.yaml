@@ -1,0 +1,16 @@
+# Requests arrive over time, and the store is never reset. Sweep store.device_gib.
+_target_: chunkreuse.tasks.stream.RequestStream
+source: null  # a task to draw from, such as hotpotqa. null: path is your own log, or with no path, generated
+path: null
+limit: null  # requests; null: 200 drawn ones, or the whole log
+seed: 0
+rate: null  # arrivals a second; null: the log's own times, or else 1
+cold_start: 50  # the first requests, which are reported apart
+questions: 100  # of the source, to draw from
+zipf: 1.0  # the k-th most popular is drawn in proportion to k to the minus this
+reorder: true  # shuffle a drawn request's chunks; false makes a repeat an exact prefix
+max_tokens: null  # these four go to the source; null leaves its own
+max_new_tokens: null
+passages: null
+chunk_tokens: null
+options: {}  # any other of the source's, as in +task.options.split=train

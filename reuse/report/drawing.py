@@ -1,0 +1,173 @@
+"""What every figure shares, so that it reads at one column's width and in grey."""
+
+from __future__ import annotations
+
+import io
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.transforms import Bbox
+
+from chunkreuse.metrics.intervals import Estimate
+from chunkreuse.report.comparison import with_marks
+
+FONT, SMALL, MARKER = 8, 7, 4.5  # points
+# Okabe and Ito's, without the yellow. Shape and dashes tell methods apart, and colour only helps.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = "osD^vP<>Xp*hd"
+DASHES = ("-", "--", "-.", ":")
+PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
+REACHES = (4, 7, 11, 16, 22, 30, 40, 52)  # points from a dot to its label
+
+Legend = dict[str, Line2D]
+
+
+class Dot(NamedTuple):
+    x: Estimate
+    y: Estimate
+    marks: Sequence[str] = ()  # a marked dot is hollow, and off its curve
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    """Equal figures give equal bytes. A PDF embeds TrueType, since publishers refuse Type 3 fonts."""
+    out = io.BytesIO()
+    dpi = 150 if figure.get_figwidth() > 6 else 250
+    with rc_context({"pdf.fonttype": 42}):
+        figure.savefig(out, format=kind, dpi=dpi, metadata={"CreationDate": None} if kind == "pdf" else None)
+    return out.getvalue()
+
+
+def grid(
+    count: int, width: float, least: float, height: float | None = None, **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    """As many panels side by side as get `least` inches each. `height` is a panel's."""
+    columns = max(1, min(count, int(width / least)))
+    rows = math.ceil(count / columns)
+    height = height or min(0.75 * width / columns, 3.2)
+    figure = Figure(figsize=(width, rows * height + 0.2 * (rows > 1 or count > 1)), layout="constrained")
+    panels = list(figure.subplots(rows, math.ceil(count / rows), squeeze=False, **shared).flat)
+    for axes in panels[count:]:
+        axes.remove()
+    for axes in panels[:count]:
+        axes.tick_params(which="both", labelsize=SMALL, labelbottom=True, pad=2)
+        axes.grid(color="0.92", lw=0.6)
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+        for axis in axes.xaxis, axes.yaxis:
+            axis.label.set_fontsize(FONT)
+    return figure, panels[:count]
+
+
+def curve(axes: Axes, name: str, dots: Sequence[Dot], index: int) -> Legend:
+    """Each dot with its intervals, in the style of the `index`-th method."""
+    colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
+    joined, legend = [dot for dot in dots if not dot.marks], {}
+    line: dict[str, Any] = {"color": colour, "lw": 1, "ls": DASHES[index % len(DASHES)] if joined[1:] else ""}
+    if joined[1:]:
+        axes.plot([dot.x.mean for dot in joined], [dot.y.mean for dot in joined], **line)
+    for x, y, marks in dots:
+        bar: dict[str, Any] = {"color": colour, "lw": 0.6, "alpha": 0.45}
+        if x.low is not None and x.high is not None:
+            axes.plot([x.low, x.high], [y.mean] * 2, **bar)
+        if y.low is not None and y.high is not None:
+            axes.plot([x.mean] * 2, [y.low, y.high], **bar)
+        shape: dict[str, Any] = {"marker": marker, "ms": MARKER, "mfc": "white" if marks else colour}
+        axes.plot(x.mean, y.mean, ls="", color=colour, zorder=3, **shape)
+        entry = line | shape | ({"ls": ""} if marks else {})
+        legend[with_marks(name, marks)] = Line2D([], [], **entry)
+    return legend
+
+
+def log_ticks(axis: Axis) -> None:
+    low, high = axis.get_view_interval()
+    if high < 60 * low:
+        axis.set_major_locator(
+            LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(5, steps=[1, 2, 5, 10])
+        )
+    axis.set_major_formatter(PLAIN)
+    axis.set_minor_formatter(NullFormatter())
+
+
+def wrapped(text: str, inches: float) -> str:
+    return textwrap.fill(text, max(int(14 * inches), 10))
+
+
+def finish(figure: Figure, legend: Mapping[str, Line2D], above: bool = False) -> Figure:
+    """The legend takes as many columns as fit, and the figure grows to hold it. Then nothing moves."""
+    width, height = figure.get_size_inches()
+    labels = [wrapped(label, width - 0.4) for label in legend]
+    place: Any = "outside upper center" if above else "outside lower center"
+    for columns in range(min(len(labels), 6), 0, -1):
+        spacing: dict[str, Any] = {
+            "columnspacing": 1,
+            "handletextpad": 0.4,
+            "labelspacing": 0.3,
+            "borderpad": 0,
+        }
+        box = figure.legend(
+            legend.values(), labels, loc=place, ncols=columns, fontsize=SMALL, frameon=False, **spacing
+        )
+        for text in box.get_texts():
+            text.set_parse_math(False)
+        extent = box.get_window_extent()
+        if extent.width < 0.98 * width * figure.dpi or columns == 1:
+            figure.set_size_inches(width, height + extent.height / figure.dpi + 0.1)
+            break
+        box.remove()
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    return figure
+
+
+def annotate(axes: Axes, labels: Sequence[tuple[float, float, str]]) -> None:
+    """After `finish`. Each label takes the nearest place that covers no other label and no dot.
+
+    It has a line to its dot if that is far, or if another dot is nearer.
+    """
+    point = axes.figure.dpi / 72
+    dots = [
+        axes.transData.transform(at)
+        for line in axes.lines
+        if line.get_marker() != "None"
+        for at in np.asarray(line.get_xydata())
+    ]
+    taken = [Bbox([at, at]).padded(0.7 * MARKER * point) for at in dots]
+    for x, y, label in labels:
+        text = axes.annotate(
+            label, (x, y), (0, 0), textcoords="offset points", fontsize=SMALL - 1, parse_math=False
+        )
+        for reach, (across, up) in product(REACHES, _DIRECTIONS):
+            _place(text, reach * across, reach * up)
+            box = text.get_window_extent().padded(0.5 * point)
+            if not box.count_overlaps(taken) and all(
+                axes.bbox.contains(*corner) for corner in box.get_points()
+            ):
+                break
+        else:  # the table has what the figure has no room for
+            text.remove()
+            continue
+        taken.append(box)
+        own, centre = axes.transData.transform((x, y)), box.get_points().mean(0)
+        if reach > REACHES[1] or any(math.dist(centre, dot) < math.dist(centre, own) - 0.1 for dot in dots):
+            leader = {"arrowstyle": "-", "lw": 0.4, "color": "0.3", "shrinkA": 0, "shrinkB": 2}
+            axes.annotate("", (x, y), text.get_position(), textcoords="offset points", arrowprops=leader)
+
+
+_DIRECTIONS = [(0.8, 0.8), (-0.8, 0.8), (0.8, -0.8), (-0.8, -0.8), (1, 0), (-1, 0), (0, 1), (0, -1)]
+
+
+def _place(text: Text, across: float, up: float) -> None:
+    text.set_position((across, up))
+    text.set_horizontalalignment("left" if across > 0 else "right" if across < 0 else "center")
+    text.set_verticalalignment("bottom" if up > 0 else "top" if up < 0 else "center")

@@ -1,0 +1,49 @@
+"""What methods are called in print."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+PLAIN = {
+    "a3": "A3",
+    "agentkvshift": "AgentKVShift",
+    "ape": "APE",
+    "cacheblend": "CacheBlend",
+    "cacheblend_authors": "CacheBlend, authors' mask",
+    "cacheblend_lmcache": "CacheBlend, LMCache",
+    "cacheblend_paper": "CacheBlend, gradual",
+    "cacheclip": "CacheClip",
+    "cacherepair": "CacheRepair",
+    "distilled": "Distilled",
+    "driftblend": "DriftBlend",
+    "driftblend_uncorrected": "DriftBlend, uncorrected",
+    "epic": "EPIC",
+    "full": "Full recomputation",
+    "infoflow": "InfoFlow",
+    "kv_packet": "KV Packet",
+    "kvshare": "KVShare",
+    "llamacpp": "llama.cpp",
+    "no_context": "No context",
+    "oracle": "Oracle",
+    "pie": "PIE",
+    "pie_conflict": "PIE, no rotation",
+    "pie_ignore": "PIE, edit ignored",
+    "prefix": "Prefix",
+    "prefix_hosted": "Prefix, hosted",
+    "prompt_cache": "Prompt Cache",
+    "prophetkv": "ProphetKV",
+    "random": "Random",
+    "reposition": "Reposition",
+    "sempic": "SemPIC",
+}
+
+
+def begins(label: str, start: str) -> bool:
+    """In whole words."""
+    return f"{label} ".startswith(f"{start} ")
+
+
+def renamed(label: str, names: Mapping[str, str]) -> str:
+    """With the longest start that has a name replaced by it."""
+    start = max((start for start in names if begins(label, start)), key=len, default=None)
+    return label if start is None else names[start] + label[len(start) :]

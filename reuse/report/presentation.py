@@ -1,0 +1,48 @@
+"""What an author chooses of a report: the methods, their order and names, the columns and the width."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from chunkreuse.errors import InputError, require_number
+from chunkreuse.report.comparison import Comparison, Row, with_lengths
+from chunkreuse.report.names import begins
+
+COLUMN_INCHES = 3.25
+NARROWEST, WIDEST = 2, 20
+
+
+@dataclass(frozen=True)
+class Presentation:
+    methods: Sequence[str] = ()  # labels, or their first words; none for all
+    names: Mapping[str, str] = field(default_factory=dict)
+    columns: Sequence[str] = ()  # of the results table; none for the usual ones
+    width: float = COLUMN_INCHES
+
+    def __post_init__(self) -> None:
+        require_number("--width", self.width, NARROWEST, WIDEST)
+
+    def apply(self, comparisons: Sequence[Comparison]) -> list[Comparison]:
+        """Those that hold none of the methods are left out."""
+        rows = [row for comparison in comparisons for row in comparison.rows]
+        for option, starts in ("--methods", self.methods), ("--name", self.names):
+            for start in starts:
+                if not any(_is(row, start) for row in rows):
+                    known = ", ".join(map(repr, sorted({row.label for row in rows})))
+                    raise InputError(f"{option}: no job's label starts with {start!r}: there are {known}")
+        chosen = (replace(comparison, rows=self._rows(comparison)) for comparison in comparisons)
+        return with_lengths([comparison for comparison in chosen if comparison.rows])
+
+    def _rows(self, comparison: Comparison) -> list[Row]:
+        ordered = [row for start in self.methods for row in comparison.rows if _is(row, start)]
+        return [
+            replace(row, names=self.names)
+            for row in (dict.fromkeys(ordered) if self.methods else comparison.rows)
+        ]
+
+
+def _is(row: Row, start: str) -> bool:
+    """A label leaves out the default ratio, which the user may well type."""
+    spelt = row.series if row.ratio is None else f"{row.series} ratio={row.ratio:g}"
+    return begins(row.label, start) or begins(spelt, start)

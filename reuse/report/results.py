@@ -1,0 +1,88 @@
+"""The one table and the one trade-off that a paper leads with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from chunkreuse.experiment.records import warm
+from chunkreuse.metrics.intervals import Estimate
+from chunkreuse.report.columns import average, contest, make_table, metrics_of
+from chunkreuse.report.comparison import ROUNDING, Comparison, Point, Row, with_marks
+from chunkreuse.report.formats import Cell, Table
+from chunkreuse.report.presentation import Presentation
+from chunkreuse.report.stream import STREAM_COLUMNS, stream_metrics
+from chunkreuse.report.tables import BY_FLOPS, BY_TIME
+
+CHOICES = (
+    *(
+        "n",
+        "kl",
+        "kl_median",
+        "kl_p95",
+        "top1_agreement",
+        "score",
+        "score_difference",
+        "pgr",
+        "stale",
+        "leak",
+    ),
+    *("token_layer_share", "speedup", "flop_speedup", "ttft_ms", "stored_mib", "peak_mib", *STREAM_COLUMNS),
+)
+
+
+def results_table(comparison: Comparison, presentation: Presentation) -> Table:
+    hardware, timed = _timed(comparison)
+    times, flops = ({point.row: point for point in points} for points in (timed, comparison.by_flops))
+    columns = presentation.columns or [
+        "kl",
+        "score",
+        "speedup" if _by_time(comparison, presentation) else "flop_speedup",
+    ]
+    rows, contests = [], []
+    for row in comparison.rows:
+        point = times.get(row) if {"speedup", "ttft_ms", *STREAM_COLUMNS} & set(columns) else None
+        values = _metrics(comparison, row, point, flops.get(row)) | stream_metrics(row, hardware)
+        marks = [*(point or row).marks, *["above its FLOP limit"] * bool(point and point.above_limit)]
+        printed = row.printed(row.label if row.label in row.names else row.series)
+        name: dict[str, Cell] = {"method": with_marks(printed, marks), "ratio": row.ratio}
+        rows.append(name | {key: values[key] for key in columns})
+        contests.append(contest(row, marks))
+    examples = max(len(row.job.measured) for row in comparison.rows)
+    caption = (
+        f"{comparison.title}. Means over {examples} examples, and the ends of their 95% bootstrap intervals. "
+        f"KL is in nats, from full recomputation, and is 0 below {ROUNDING:g}."
+    )
+    caption += f" Timed on {hardware}." * bool(timed)
+    return replace(make_table("results", "Results", caption, rows, contests), width=presentation.width)
+
+
+def results_points(comparison: Comparison, presentation: Presentation) -> tuple[Sequence[Point], str]:
+    """With their unit."""
+    return (
+        (_timed(comparison)[1], BY_TIME)
+        if _by_time(comparison, presentation)
+        else (comparison.by_flops, BY_FLOPS)
+    )
+
+
+def _metrics(comparison: Comparison, row: Row, timed: Point | None, counted: Point | None) -> dict[str, Cell]:
+    values = metrics_of(row.job.measured, warm(row.job.every_record), comparison.floor)
+    if row.kl and row.kl.mean < ROUNDING:
+        values |= {"kl": Estimate(row.kl.n, 0.0, 0.0, 0.0), "kl_median": 0.0, "kl_p95": 0.0}
+    return values | {
+        "speedup": timed.speedup if timed else None,
+        "ttft_ms": average(timed.records, "ttft_ms") if timed else None,
+        "flop_speedup": counted.speedup if counted else None,
+    }
+
+
+def _timed(comparison: Comparison) -> tuple[str, Sequence[Point]]:
+    """On the hardware that ran the most jobs."""
+    return max(comparison.by_time.items(), key=lambda pair: len(pair[1]), default=("", []))
+
+
+def _by_time(comparison: Comparison, presentation: Presentation) -> bool:
+    """If every job has a time there, and the columns do not ask for FLOPs alone."""
+    asks_flops = "flop_speedup" in presentation.columns and "speedup" not in presentation.columns
+    return 0 < len(_timed(comparison)[1]) >= len(comparison.by_flops) and not asks_flops

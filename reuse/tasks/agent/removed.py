@@ -1,0 +1,48 @@
+"""The values that an edit or pruning took out of a conversation, found by comparing two requests."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from chunkreuse.tasks.agent.conversation import Block
+
+WORD = re.compile(r"\w+(?:[-.@:/]\w+)*")
+SHORTEST, FEW, LEAD_CHARACTERS = 3, 3, 40
+
+
+class Removed(NamedTuple):
+    value: str
+    lead: str  # what stood before it, which prompts a model to give it
+
+
+def removed_values(before: Sequence[Block], after: Sequence[Block], reply: str) -> list[Removed]:
+    """Those that the recorded reply uses come first. Requests with no message in common are unrelated."""
+    if not any(block.role != "system" and block in after for block in before):
+        return []
+    kept = " ".join(block.body for block in after).casefold()
+    values: dict[str, Removed] = {}
+    for block in (block for block in before if block not in after):
+        words = [found for found in WORD.finditer(block.body) if len(found[0]) >= SHORTEST]
+        gone = [found for found in words if not _holds(kept, found[0])]
+        # Of a longer text, most words are gone by chance, and an answer may use them by chance.
+        edited = len({found[0] for found in gone}) <= min(FEW, len(words) // 2)
+        for found in gone:
+            lead = block.body[max(found.start() - LEAD_CHARACTERS, 0) : found.start()]
+            if edited or _is_value(found, lead):
+                values.setdefault(found[0].casefold(), Removed(found[0], lead))
+    return sorted(values.values(), key=lambda removed: not _holds(reply.casefold(), removed.value))
+
+
+def _holds(text: str, word: str) -> bool:
+    word = word.casefold()
+    return word in text and bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text))
+
+
+def _is_value(found: re.Match[str], lead: str) -> bool:
+    """A number or identifier, an address, a name inside a sentence, or a JSON field's value."""
+    if re.match(r"\\?[\"']\s*:", found.string[found.end() : found.end() + 8]):  # a field's name
+        return False
+    named = found[0][0].isupper() and re.search(r"[\w,] $", lead)
+    return bool(re.search(r"[\d@]", found[0]) or named or re.search(r"[\"']\s*:\s*\\?[\"']$", lead))

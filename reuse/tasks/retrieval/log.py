@@ -1,0 +1,38 @@
+"""A user's log of questions with their retrieved passages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from chunkreuse.errors import InputError
+from chunkreuse.tasks.agent.messages import read_time
+from chunkreuse.tasks.base import Skipped
+from chunkreuse.tasks.io.cells import unpack
+from chunkreuse.tasks.retrieval.base import Question
+from chunkreuse.tasks.retrieval.qa import QA
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionLog(QA):
+    """In order of time, with each request's passages as they were sent. Any request may lack its answers."""
+
+    order: str = "given"
+
+    name: ClassVar[str] = "log"
+
+    def has_times(self) -> bool:
+        return read_time(self._records([self.question_column])[0]) is not None
+
+    def _questions(self) -> Iterable[tuple[int, Question | Skipped]]:
+        records = self._records([self.question_column, self.passages_column])
+        unscored, times, questions = replace(self, answers_column=None), list(map(read_time, records)), []
+        for record, time in zip(records, times, strict=True):
+            if (time is None) != (times[0] is None):
+                raise InputError(f"{record.place}: give field 'timestamp' to every request or to none")
+            question, answers = unscored._question(record), record.get(self.answers_column or "")
+            assert isinstance(question, Question)
+            found = unpack(answers, "text").answers() if answers else ()
+            questions.append(replace(question, answers=found, time=time or 0.0))
+        return self._from_offset(sorted(questions, key=lambda question: question.time))

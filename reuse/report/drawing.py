@@ -28,7 +28,8 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#5
 MARKERS = "osD^vP<>Xp*hd"
 DASHES = ("-", "--", "-.", ":")
 PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
-REACHES = (4, 7, 11, 16, 22, 30, 40, 52)  # points from a dot to its label
+NEAR, FAR = (4.5, 7), (11, 16, 22, 30, 40, 52)  # points from a dot to its label
+DIRECTIONS = [(0.85, 0.85), (-0.85, 0.85), (0.85, -0.85), (-0.85, -0.85), (1, 0), (-1, 0), (0, 1), (0, -1)]
 
 Legend = dict[str, Line2D]
 
@@ -91,7 +92,7 @@ def curve(axes: Axes, name: str, dots: Sequence[Dot], index: int) -> Legend:
 
 def log_ticks(axis: Axis) -> None:
     low, high = axis.get_view_interval()
-    if high < 60 * low:
+    if high < 300 * low:
         axis.set_major_locator(
             LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(5, steps=[1, 2, 5, 10])
         )
@@ -133,38 +134,31 @@ def finish(figure: Figure, legend: Mapping[str, Line2D], above: bool = False) ->
 def annotate(axes: Axes, labels: Sequence[tuple[float, float, str]]) -> None:
     """After `finish`. Each label takes the nearest place that covers no other label and no dot.
 
-    It has a line to its dot if that is far, or if another dot is nearer.
+    Close by, it avoids lines too. It gets a line to its dot if that is far, or if another dot is nearer.
     """
-    point = axes.figure.dpi / 72
-    dots = [
-        axes.transData.transform(at)
-        for line in axes.lines
-        if line.get_marker() != "None"
-        for at in np.asarray(line.get_xydata())
-    ]
+    point, to_pixels = axes.figure.dpi / 72, axes.transData.transform
+    dots = [to_pixels(np.ravel(line.get_xydata())) for line in axes.lines if line.get_marker() != "None"]
+    lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
     taken = [Bbox([at, at]).padded(0.7 * MARKER * point) for at in dots]
+    places = [*product(NEAR, DIRECTIONS, [lines]), *product(NEAR + FAR, DIRECTIONS, [[]])]
     for x, y, label in labels:
-        text = axes.annotate(
-            label, (x, y), (0, 0), textcoords="offset points", fontsize=SMALL - 1, parse_math=False
-        )
-        for reach, (across, up) in product(REACHES, _DIRECTIONS):
+        text = axes.annotate(label, (x, y), (0, 0), textcoords="offset points", fontsize=SMALL - 1, zorder=4)
+        text.set_bbox({"fc": "white", "ec": "none", "pad": 0.3, "alpha": 0.8})
+        for reach, (across, up), avoided in places:
             _place(text, reach * across, reach * up)
             box = text.get_window_extent().padded(0.5 * point)
-            if not box.count_overlaps(taken) and all(
-                axes.bbox.contains(*corner) for corner in box.get_points()
-            ):
+            inside = all(axes.bbox.contains(*corner) for corner in box.get_points())
+            crossed = any(line.intersects_bbox(box, filled=False) for line in avoided)
+            if inside and not crossed and not box.count_overlaps(taken):
                 break
         else:  # the table has what the figure has no room for
             text.remove()
             continue
         taken.append(box)
-        own, centre = axes.transData.transform((x, y)), box.get_points().mean(0)
-        if reach > REACHES[1] or any(math.dist(centre, dot) < math.dist(centre, own) - 0.1 for dot in dots):
+        own, centre = to_pixels((x, y)), box.get_points().mean(0)
+        if reach in FAR or any(math.dist(centre, dot) < math.dist(centre, own) - 0.1 for dot in dots):
             leader = {"arrowstyle": "-", "lw": 0.4, "color": "0.3", "shrinkA": 0, "shrinkB": 2}
             axes.annotate("", (x, y), text.get_position(), textcoords="offset points", arrowprops=leader)
-
-
-_DIRECTIONS = [(0.8, 0.8), (-0.8, 0.8), (0.8, -0.8), (-0.8, -0.8), (1, 0), (-1, 0), (0, 1), (0, -1)]
 
 
 def _place(text: Text, across: float, up: float) -> None:

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from chunkreuse.metrics.intervals import Estimate
-from chunkreuse.report.formats import Cell, Table, mean_in, shown
+from chunkreuse.report.formats import Cell, Column, Table, mean_in, shown
 
 MOST_DECIMALS = 5
 
@@ -17,7 +17,7 @@ def as_latex(table: Table) -> str:
     """A bare tabular, for the user's own float and caption."""
     align = "".join({"name": "l", "prose": "p{4.5cm}"}.get(column.kind, "r") for column in table.columns)
     columns = [
-        _tight(cells) if table.width and column.key != "ratio" else list(map(_cell, cells))
+        _column(column, cells, tight=bool(table.width))
         for column, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True)
     ]
     for row, column in table.best:
@@ -42,6 +42,12 @@ def as_latex(table: Table) -> str:
     return "\n".join([f"% Needs {packages}.", f"% {latex_text(table.caption)}", *lines]) + "\n"
 
 
+def _column(column: Column, cells: Sequence[Cell], tight: bool) -> list[str]:
+    if column.key == "ratio":
+        return ["" if cell is None else f"${cell:g}$" for cell in cells]
+    return _tight(cells) if tight else list(map(_cell, cells))
+
+
 def _tight(cells: Sequence[Cell]) -> list[str]:
     """With one number of decimals, and an interval's ends in small type."""
     sizes = [abs(mean) for mean in map(mean_in, cells) if mean] or [1]
@@ -51,12 +57,12 @@ def _tight(cells: Sequence[Cell]) -> list[str]:
 
     # So that a bare mean lines up with those that have an interval.
     blank = (
-        r"\hphantom{${}^{" + format(0, form) + "}$}" if any(isinstance(c, Estimate) for c in cells) else ""
+        r"\,\hphantom{${}^{" + format(0, form) + "}$}" if any(isinstance(c, Estimate) for c in cells) else ""
     )
 
     def written(cell: Cell) -> str:
         if isinstance(cell, Estimate) and cell.low != cell.high:
-            return f"${cell.mean:{form}}$" + f"${{}}^{{{cell.high:{form}}}}_{{{cell.low:{form}}}}$"
+            return f"${cell.mean:{form}}$\\," + f"${{}}^{{{cell.high:{form}}}}_{{{cell.low:{form}}}}$"
         return f"${mean_in(cell):{form}}${blank}" if isinstance(cell, Estimate | float) else _cell(cell)
 
     return list(map(written, cells))

@@ -93,3 +93,13 @@ def test_files_that_are_not_read_are_counted_and_a_pattern_reads_them(tmp_path):
     with pytest.warns(UserWarning, match=r"not 2 \.rst"):
         assert len(examples(tmp_path)) == 4
     assert len(list(Documents(path=str(tmp_path), pattern="*.rst").examples(tiny_tokenizer(), 9999))) == 5
+
+
+def test_a_question_or_a_folder_with_no_words_is_named(tmp_path):
+    (tmp_path / "q.txt").write_text("???")
+    (tmp_path / "a.txt").write_text(TEXT)
+    task = Documents(path=str(tmp_path), questions=str(tmp_path / "q.txt"))
+    assert [each.reason[:10] for each in task.examples(tiny_tokenizer(), 4096)] == ["no passage"]
+    (tmp_path / "a.txt").write_text("---")
+    with pytest.raises(InputError, match="no words to search"):
+        list(task.examples(tiny_tokenizer(), 4096))

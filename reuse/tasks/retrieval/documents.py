@@ -66,12 +66,14 @@ class Documents(Retrieval):
         import bm25s
 
         asked, index = _read_questions(path), bm25s.BM25()
-        index.index(list(map(script_words, texts)), show_progress=False)
+        if not any(corpus := list(map(script_words, texts))):
+            raise InputError(f"{self.path}: its files hold no words to search")
+        index.index(corpus, show_progress=False)
         for number, (text, answers) in self._from_offset(asked):
-            scores = index.get_scores(script_words(text) or [""])
-            if not scores.any():
+            if not (words := [word for word in script_words(text) if word in index.vocab_dict]):
                 yield number, Skipped("no passage shares a word with the question")
                 continue
+            scores = index.get_scores(words)
             # Past `passages` too, since `chunk_tokens` may ask for more.
             ranked = takewhile(scores.item, (-scores).argsort(kind="stable").tolist())
             yield (

@@ -27,6 +27,7 @@ def removed(old, new, reply="", role="tool"):
         ('{"order": 7001, "user_2": "delayed", "mail": "a@b.org"}', PRUNED, ["delayed", "a@b.org"]),
         ("Sadly the parcel went to Lyon by way of depot X-12, and was lost.", PRUNED, ["Lyon", "X-12"]),
         ("Nothing here is worth keeping at all.", PRUNED, []),
+        ("Where is the order going?", PRUNED, []),
     ],
 )
 def test_values_are_what_the_new_request_holds_nowhere(old, new, values):

@@ -22,12 +22,14 @@ def removed_values(before: Sequence[Block], after: Sequence[Block], reply: str) 
     if not any(block.role != "system" and block in after for block in before):
         return []
     kept = " ".join(block.body for block in after).casefold()
+    added = [(block.role, set(WORD.findall(block.body))) for block in after if block not in before]
     values: dict[str, Removed] = {}
     for block in (block for block in before if block not in after):
         words = [found for found in WORD.finditer(block.body) if len(found[0]) >= SHORTEST]
         gone = [found for found in words if not _holds(kept, found[0])]
-        # Of a longer text, most words are gone by chance, and an answer may use them by chance.
-        edited = len({found[0] for found in gone}) <= min(FEW, len(words) // 2)
+        # Unless the message was only edited, plain words go by chance, and an answer uses them by chance.
+        own = {found[0] for found in words}
+        edited = any(len(own - new) <= min(FEW, len(own) // 2) for role, new in added if role == block.role)
         for found in gone:
             lead = block.body[max(found.start() - LEAD_CHARACTERS, 0) : found.start()]
             if edited or _is_value(found, lead):

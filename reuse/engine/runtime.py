@@ -52,7 +52,7 @@ class Runtime:
         self.row_bytes = sum(layout.empty(2, 1).nbytes for layout in self.layouts)  # of a request's own KV
         self.graphs: Graphs | None = None
         self.engine_for: Callable[[Runtime, str | None], Any]  # set by the engine, which this cannot import
-        self._companions: dict[str | None, Any] = {}
+        self.companions: dict[str | None, Any] = {}
         self.learned: dict[object, Any] = {}  # trained methods' parameters
         self.exports = False  # whether `to_transformers` has been checked on this model
         self.token_budget = CPU_TOKEN_BUDGET if self.device.type == "cpu" else GPU_TOKEN_BUDGET
@@ -115,11 +115,11 @@ class Runtime:
 
     def companion(self, name: str | None) -> Any:
         """An `Engine` for a second model that a method runs, loaded once. None names the served model."""
-        if name not in self._companions:
+        if name not in self.companions:
             with torch.inference_mode(False):  # or a change to its weights could not be seen
-                self._companions[name] = engine = self.engine_for(self, name)
+                self.companions[name] = engine = self.engine_for(self, name)
             self.store.companions.append(engine.store)
-        return self._companions[name]
+        return self.companions[name]
 
     def answer(
         self, limit: int, stop: Sequence[str], closing: str | None = None, sampling: Sampling | None = None

@@ -39,6 +39,8 @@ class _Replay:
         self._session.reset()
 
     def warm(self) -> None:
+        for companion in self._session.runtime.companions.values():
+            companion._session.reset(isolate=False)  # so that its history is this example's
         for prompt in self._example.history:
             self._session.warm(prompt, self._method)
 
@@ -50,8 +52,11 @@ class _Replay:
     def stored_bytes(self) -> int | None:
         """Of its own history, in a store that others share. Their branches would add recurrent states."""
         store, seen = self._session.runtime.store, self._session._history.seen
-        held = (len(entry.tokens) for key, entry in seen.items() if store.holds(key))
-        return None if store.state_bytes else sum(map(store.entry_bytes, held))
+        total = sum(store.entry_bytes(len(entry.tokens)) for key, entry in seen.items() if store.holds(key))
+        for companion in self._session.runtime.companions.values():
+            held = filter(None, map(companion.store.index.entries.get, companion._session._history.seen))
+            total += sum(companion.store.entry_bytes(len(entry.tokens)) for entry in held)
+        return None if store.state_bytes else total
 
     def ticket(self) -> Ticket:
         """It keeps nothing, or a second repeat would be a prefix hit."""

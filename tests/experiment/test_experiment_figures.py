@@ -233,3 +233,11 @@ def test_a_speed_up_above_its_flop_limit_is_marked(lab):
         assert ("above its FLOP limit" in lab.out) == marked
         report_main(["outputs", "--out", "report"])
         assert ("FLOP limit" in Path("report/index.html").read_text()) == marked
+
+
+def test_stored_bytes_count_a_guide_whether_or_not_the_job_is_timed(lab):
+    guided = "method=cacheclip", "method.guide=null"
+    jobs = [lab.one(*guided, f"timing.repeats={n}", into=f"timed-{n}") for n in (0, 1)]
+    jobs.append(lab.one("method=reposition", "method.encode_after=prefix"))
+    untimed, timed, alone = ([record["stored_bytes"] for record in job.records] for job in jobs)
+    assert untimed == timed == [2 * size for size in alone]

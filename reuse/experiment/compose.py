@@ -91,8 +91,7 @@ def compose_jobs(
     parser = OverridesParser.create(app.config_loader)
     given = parser.parse_overrides(list(overrides))
     # The default method, which a sweep's root has, need not take its options.
-    rooted = [str(o.input_line) for o in given if not _method_option(str(o.input_line))]
-    root = app.compose_config(primary, rooted, RunMode.MULTIRUN)
+    root = app.compose_config(primary, _forced(overrides), RunMode.MULTIRUN)
     if root.hydra.job.chdir:
         raise InputError("hydra.job.chdir would move relative paths: set output_dir instead")
     multirun = multirun or root.hydra.mode == RunMode.MULTIRUN
@@ -119,10 +118,10 @@ def compose_jobs(
         alone = app.config_loader.load_configuration(f"{group}/{name}", search_path, RunMode.RUN)
         return name, cast(Config, OmegaConf.to_container(alone)).get(group, {})
 
-    def composed(number: int, job: Sequence[str], lenient: bool) -> Composed:
-        """If `lenient`, a method goes without the options that it does not take."""
+    def composed(number: int, job: Sequence[str]) -> Composed:
+        """In a sweep, a method goes without the options that it does not take."""
         typed = {option for line in job if (option := _method_option(line))}
-        job = [f"++{line.lstrip('+')}" if lenient and _method_option(line) else line for line in job]
+        job = _forced(job) if multirun else job
         config = app.config_loader.load_sweep_config(root, job) if multirun else root
         config.hydra.job.num = number
         HydraConfig.instance().set_config(config)
@@ -135,11 +134,11 @@ def compose_jobs(
         values = cast(Config, OmegaConf.to_container(ours, resolve=True, throw_on_missing=True))
         chosen = {key: file(key, config.hydra.runtime.choices.get(key)) for key in TARGETS}
         # An experiment file's ratio is for those of its methods that have one.
-        optional = ({"ratio"} - typed - set(chosen["method"][1])) | (typed if lenient else set())
+        optional = ({"ratio"} - typed - set(chosen["method"][1])) | (typed if multirun else set())
         own = values.pop(primary) if primary != "config" else {}
         return Composed(make_plan(values, chosen, [f"method.{name}" for name in optional]), job, own)
 
-    if not (found := [composed(number, job, multirun) for number, job in enumerate(jobs)]):
+    if not (found := [composed(number, job) for number, job in enumerate(jobs)]):
         raise InputError("the sweep has no jobs")
     known = list(dict.fromkeys(name for job in found for name in job.plan.config["method"]))
     for option in filter(None, map(_method_option, jobs[0])):
@@ -157,6 +156,11 @@ def _method_option(override: str) -> str | None:
     """The option that it sets, as `ratio` for `method.ratio=0.3`."""
     found = re.match(r"\+*method\.([^\W_]\w*)[.=]", override)
     return found[1] if found else None
+
+
+def _forced(overrides: Sequence[str]) -> list[str]:
+    """With each option of the method set whether or not its file has it."""
+    return [f"++{line.lstrip('+')}" if _method_option(line) else line for line in overrides]
 
 
 def _task_overrides(root: DictConfig, overrides: Sequence[str]) -> list[str]:

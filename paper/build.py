@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import rivals
 import runs
 import tables
 from matplotlib.axes import Axes
@@ -23,6 +25,7 @@ from chunkreuse.metrics.intervals import Estimate
 from chunkreuse.report.drawing import render
 from chunkreuse.report.formats import Table, as_markdown, shown
 from chunkreuse.report.latex import as_latex
+from chunkreuse.report.names import PLAIN, renamed
 
 HERE = Path(__file__).resolve().parent
 OUT, DOCS = HERE / "generated", HERE.parent / "docs"
@@ -130,9 +133,16 @@ def _bars(estimate: Estimate) -> list[list[float]]:
     return [[estimate.mean - estimate.low], [estimate.high - estimate.mean]]
 
 
+def _named(table: Table) -> Table:
+    """The README's table gives methods their published names."""
+    if table.name != "speed":
+        return table
+    return replace(table, rows=[[renamed(str(label), PLAIN), *cells] for label, *cells in table.rows])
+
+
 def main() -> None:
     OUT.mkdir(exist_ok=True)
-    made = tables.tables()
+    made = [*tables.tables(), *rivals.rival_tables()]
     for table in made:
         (OUT / f"{table.name}.tex").write_text(as_latex(table), "utf-8")
     quoted = numbers(made)
@@ -145,9 +155,14 @@ def main() -> None:
     figure = tradeoff()
     (OUT / "tradeoff.pdf").write_bytes(render(figure, "pdf"))
     (DOCS / "tradeoff.png").write_bytes(render(figure, "png"))
-    (DOCS / "codecs.png").write_bytes(render(codecs(), "png"))
+    for name, draw in {
+        "codecs": codecs,
+        "rivals": rivals.against_flops,
+        "validation": rivals.validation,
+    }.items():
+        (DOCS / f"{name}.png").write_bytes(render(draw(), "png"))
 
-    marked = {table.name: f"\n\n{as_markdown(table).strip()}\n\n" for table in made}
+    marked = {table.name: f"\n\n{as_markdown(_named(table)).strip()}\n\n" for table in made}
     for page in [HERE.parent / "README.md", *DOCS.glob("*.md")]:
         text = page.read_text("utf-8")
         text = re.sub(r"(?s)(<!-- table (\w+) -->).*?(?=<!-- end -->)", lambda m: m[1] + marked[m[2]], text)

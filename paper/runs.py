@@ -42,6 +42,14 @@ def training(method: str) -> dict[str, Any]:
     return json.loads((RECORDS / "training" / f"{method}.json").read_text())["training"]
 
 
+def trainings(group: str) -> list[dict[str, Any]]:
+    """The full runs, under `training`, or the short trials, under `tuning`."""
+    return [
+        json.loads(file.read_text()) | {"name": file.stem}
+        for file in sorted((RECORDS / group).glob("*.json"))
+    ]
+
+
 def column(records: Records, name: str) -> list[float]:
     return [record[name] for record in records if record[name] is not None]
 

@@ -122,26 +122,6 @@ def _distilled() -> Iterator[Table]:
     yield table("distilled_speed", "case, ms, speed-up (range), FLOP limit", rows)
 
 
-def _rivals() -> Table:
-    labels = {job.label for job in runs.jobs("judge")}
-    rows: list[list[Any]] = []
-    for label in sorted(labels, key=lambda label: np.mean(column(judged(label), "kl"))):
-        records = judged(label)
-        share = None if label == "distilled" else ratio(judged("distilled"), records)
-        name = "driftblend" if label == BY_CHUNKS else label
-        rows.append([name, mean(records, "kl"), share, speedup(records, "flops").mean])
-    return table("rivals", "method, KL, distilled / it, FLOP speed-up", rows)
-
-
-def _training() -> Table:
-    curve = runs.training("distilled")["validation_kl"]
-    return table(
-        "validation",
-        ", ".join(["step", *(str(step) for step, _ in curve)]),
-        [["KL", *(kl for _, kl in curve)]],
-    )
-
-
 def _ablation() -> Table:
     settings = [
         ("reposition", "bos", "reposition"),
@@ -252,5 +232,5 @@ def _benchmark() -> Table:
 
 def tables() -> list[Table]:
     compared = [_methods("methods", "methods"), _methods("main", "main"), _speed(), *_judging()]
-    compared += *_distilled(), _rivals(), _training()
+    compared += _distilled()
     return [*compared, _ablation(), _hidden(), *_edits(), _codecs(), _references(), _benchmark()]

@@ -75,7 +75,7 @@ def validation() -> Figure:
     legend: drawing.Legend = {}
     for index, run in enumerate(runs.trainings("training")):
         points = run["training"]["validation_kl"]
-        dots = [drawing.Dot(*(Estimate(1, value, None, None) for value in point)) for point in points]
+        dots = [drawing.Dot(Estimate(1, x, None, None), Estimate(1, y, None, None)) for x, y in points]
         legend |= drawing.curve(
             axes, _name(run["name"]) + " at ratio 0.15" * (run["name"] == "distilled"), dots, index
         )

@@ -122,7 +122,7 @@ def compose_jobs(
         """In a sweep, a method goes without the options that it does not take."""
         typed = {option for line in job if (option := _method_option(line))}
         job = _forced(job) if multirun else job
-        config = app.config_loader.load_sweep_config(root, job) if multirun else root
+        config = app.config_loader.load_sweep_config(root, list(job)) if multirun else root
         config.hydra.job.num = number
         HydraConfig.instance().set_config(config)
         _refuse_shadowed(config)

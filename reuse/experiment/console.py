@@ -96,7 +96,8 @@ def print_comparison(jobs: Sequence[Job]) -> None:
     within = {folder for pool in pooled for job in pool for folder in job.folders}
     apart = (job for job in jobs if job.records and job.folders[0] not in within)
     alike = group(apart, lambda job: (job.summary["model"]["fingerprint"], job.workload, job.sampled))
-    for together in [*pooled, *map(comparable, alike.values())]:
+    tables: list[Sequence[Job]] = [*pooled, *map(comparable, alike.values())]
+    for together in tables:
         _print_table(together)
 
 

@@ -43,7 +43,14 @@ def survey(task: Task, tokenizer: Any, context: int) -> dict[str, Any]:
         prompts = [
             list(map(_content, group)) for group in (example.history, example.chain, [example.request])
         ]
-        content = [example.id, example.kind, example.answers, example.stale, example.stale_lead, prompts]
+        content: list[Any] = [
+            example.id,
+            example.kind,
+            example.answers,
+            example.stale,
+            example.stale_lead,
+            prompts,
+        ]
         content += filter(None, (example.max_new_tokens, example.also_stale))  # so that older hashes stay
         workload.update(json.dumps(content).encode())
     if not ids:

@@ -134,7 +134,7 @@ class Comparison:
     def length(self) -> int | None:
         """Of a task that makes its examples to a length."""
         notes = (record.get("example_notes", {}) for row in self.rows for record in row.job.every_record)
-        return next(notes, {}).get("length")
+        return next((each.get("length") for each in notes), None)
 
     @property
     def name(self) -> str:
@@ -174,7 +174,7 @@ def load_comparisons(folders: Sequence[str]) -> list[Comparison]:
         model = job.summary["model"]
         return job.summary["task"]["name"], job.workload, model["fingerprint"], model["dtype"], job.sampled
 
-    every = [*pools(jobs), *map(comparable, group(jobs, key).values())]
+    every: list[Sequence[Job]] = [*pools(jobs), *map(comparable, group(jobs, key).values())]
     comparisons = [Comparison(_rows(alike), floor_of(alike)) for alike in every]
     return with_lengths(sorted(comparisons, key=lambda each: (not each.pooled, each.length or 0, each.name)))
 

@@ -85,7 +85,7 @@ def curve(axes: Axes, name: str, dots: Sequence[Dot], index: int) -> Legend:
             axes.plot([x.mean] * 2, [y.low, y.high], **bar)
         shape: dict[str, Any] = {"marker": marker, "ms": MARKER, "mfc": "white" if marks else colour}
         axes.plot(x.mean, y.mean, ls="", color=colour, zorder=3, **shape)
-        entry = line | shape | ({"ls": ""} if marks else {})
+        entry: dict[str, Any] = line | shape | ({"ls": ""} if marks else {})
         legend[with_marks(name, marks)] = Line2D([], [], **entry)
     return legend
 

@@ -33,9 +33,13 @@ def stream_sections(comparison: Comparison, width: float) -> Iterator[tuple[Tabl
         ("stream_cold", "The cold start", True),
     ):
         cells: dict[Row, dict[str, Cell]] = {
-            row: {"store_gib": _store_gib(row), "method": with_marks(row.shown(names[row]), _marks(row))}
-            | {"n": len(records), "kl": mean_of(records, "kl"), "score": mean_of(records, "score")}
-            | stream_metrics(row, hardware, cold)
+            row: {
+                "store_gib": _store_gib(row),
+                "method": with_marks(row.shown(names[row]), _marks(row)),
+                "n": len(records),
+                **{name: mean_of(records, name) for name in ("kl", "score")},
+                **stream_metrics(row, hardware, cold),
+            }
             for row in rows
             if (records := [record for record in row.job.records if is_cold(record) == cold])
         }

@@ -19,7 +19,9 @@ from chunkreuse.report.names import PLAIN, renamed
 
 
 def _name(label: str) -> str:
-    return renamed(re.sub(r" weights=\S+", "", label.replace(BY_CHUNKS, "driftblend")), PLAIN)
+    return renamed(re.sub(r" weights=\S+", "", label.replace(BY_CHUNKS, "driftblend")), PLAIN).replace(
+        "encode_after=", "after "
+    )
 
 
 def _judged() -> dict[str, Records]:

@@ -24,13 +24,25 @@ judge() {
 judge_small() {
     judge "$@"
     untimed method=distilled method.ratio=0.15,0 "$@" task.limit=50 output_dir=runs/judge
-    untimed method=agentkvshift,kvshare,infoflow "$@" task.limit=50 output_dir=runs/judge
+    untimed method=agentkvshift,kvshare,infoflow,reposition,epic,a3,llamacpp "$@" task.limit=50 output_dir=runs/judge
+    untimed method=cacherepair method.encode_after=background method.weights=trained/cacherepair/weights.safetensors \
+        "$@" task.limit=50 output_dir=runs/judge
 }
 
+fit() { chunkreuse-train task=qa "task.path=$mixture" store.device_gib=1 wandb.mode=disabled "$@"; }
+
 train() {
-    chunkreuse-train "method=$1" task=qa "task.path=$mixture" train.steps=500 store.device_gib=1 wandb.mode=disabled \
-        "output_dir=trained/$1"
+    fit "method=$1" train.steps=500 "output_dir=trained/$1" "${@:2}"
     install -Dm644 "trained/$1/training.json" "runs/training/$1.json"
+}
+
+# tune METHOD ENCODE_AFTER RATE...
+tune() {
+    for rate in "${@:3}"; do
+        local name=$1_$2_$rate
+        fit "method=$1" "method.encode_after=$2" "train.lr=$rate" train.steps=100 "output_dir=tuning/$name"
+        install -Dm644 "tuning/$name/training.json" "runs/tuning/$name.json"
+    done
 }
 
 codecs() {
@@ -77,6 +89,15 @@ second_core() {
 python "$paper/mixture.py" data "$mixture"
 train distilled
 
+# Each rival at its authors' context and rate, then after the background at several rates.
+tune kv_packet nothing 0.001
+tune kv_packet background 0.001 0.003 0.01
+tune sempic nothing 0.0005
+tune sempic background 0.0005 0.0015
+tune cacherepair nothing 0.0003
+tune cacherepair background 0.0001 0.0003 0.001
+train cacherepair method.encode_after=background train.lr=0.0001
+
 trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
 first_core >first.log 2>&1 &
 first=$!
@@ -94,4 +115,4 @@ chunkreuse-benchmark --cases distilled driftblend reposition --ratio 0.15 0 --re
 
 # texts.jsonl stays behind: it holds the data sets' text.
 rm -rf "$records" && mkdir "$records"
-(cd runs && cp --parents benchmark*.json training/*.json ./*/*/{summary.json,records.jsonl} "$records")
+(cd runs && cp --parents benchmark*.json {training,tuning}/*.json ./*/*/{summary.json,records.jsonl} "$records")

@@ -21,7 +21,7 @@ class Full(Method):
 
 @dataclass(frozen=True)
 class Reposition(ChunkMethod):
-    """Place the chunks and turn their keys. Recompute nothing."""
+    """Place the chunks and rotate their keys. Recompute nothing."""
 
     encode_after: str = "bos"
 

@@ -10,14 +10,14 @@ defaults:
   - override hydra/job_logging: none
 
 output_dir: outputs
-reference_cache: null  # a folder; null means .reference under output_dir
+reference_cache: null  # a folder, safe to delete and to share; null means .reference under output_dir
 
 resume: same_code  # or any, to go on with a job that other code began
-batch_size: 8  # examples at once, in a job that is not timed
+batch_size: 8  # examples at once, in a job that is not timed; fewer if they would fill half the pool
 
 model:
   kernels: auto  # torch or triton; auto is Triton on CUDA
-  device_map: null  # in place of device: auto, or a mapping from module names to devices
+  device_map: null  # in place of device: auto, another of accelerate's strategies, or a mapping from module names to devices
 
 sampling:  # greedy unless temperature, top_k or top_p is set
   temperature: null
@@ -26,10 +26,10 @@ sampling:  # greedy unless temperature, top_k or top_p is set
   seed: null  # null means 0. Each example's own seed comes from this and its id
 
 timing:
-  repeats: 1  # 0 times nothing
+  repeats: 1  # timed rounds for each example; 0 times nothing
 
 shard:
-  index: 0
+  index: 0  # a shard runs every count-th example
   count: 1
 
 wandb:

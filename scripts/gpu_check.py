@@ -1,4 +1,4 @@
-"""Check the Triton kernels against their twins, then time every method on a Llama-3.1-8B shape.
+"""Check the Triton kernels against their references, then time every method on a Llama-3.1-8B shape.
 
 Needs torch, triton and transformers, and a GPU with 40 GB. Nothing is downloaded or installed.
 The exit status is 1 if a check fails; a missed speed target is only reported.
@@ -30,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, which also run without a GPU")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds (default: 5)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")

@@ -8,7 +8,7 @@ max_tokens: null  # the window; the model's context bounds it too
 max_new_tokens: 48
 policy: null  # captured, append, truncate, prune, prune_if_cheaper or compact; null goes by the file
 from_turn: 1  # earlier turns are only history
-history: 4  # earlier requests that the store has seen; null means all
+history: 4  # earlier requests that the store has seen; null means all, which interleaved sessions need
 chain: false  # serve them with the method, so that its errors add up
 interval: 10.0  # seconds between requests, where the file has no times
 keep: 2  # the newest turns, which a policy leaves alone

@@ -6,5 +6,5 @@ limit: 22
 offset: 0  # examples to skip
 seed: 0
 max_tokens: 4096  # the length: a prompt and its answer
-max_new_tokens: 128  # caps each kind's own limit
+max_new_tokens: 128  # caps each kind's own limit: 128 for needles, vt 30, cwe 120, fwe 50
 chunk_tokens: 512

@@ -1,6 +1,6 @@
 # Requests arrive over time, and the store is never reset. Sweep store.device_gib.
 _target_: chunkreuse.tasks.stream.RequestStream
-source: null  # a task to draw from, such as hotpotqa. null: path is your own log, or with no path, generated
+source: null  # a task to draw from, such as hotpotqa or MODULE.CLASS. null: path is your own log, or with no path, generated
 path: null
 limit: null  # requests; null: 200 drawn ones, or the whole log
 seed: 0

@@ -1,4 +1,4 @@
-"""Copy one layer's KV from the pool into a request, turning the keys on the way."""
+"""Copy one layer's KV from the pool into a request, rotating the keys on the way."""
 
 import torch
 from torch import Tensor

@@ -13,7 +13,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rotation:
-    """One turn for each token. It covers the first `2 * pairs` dimensions of a head."""
+    """One rotation for each token. It covers the first `2 * pairs` dimensions of a head."""
 
     cos: Tensor  # [tokens, pairs], fp32
     sin: Tensor
@@ -23,7 +23,7 @@ class Rotation:
     @classmethod
     def between(cls, frequencies: Tensor, old: Tensor, new: Tensor, interleaved: bool) -> Rotation:
         # The model rounds each absolute angle to fp32. Rounding them alike, rather than taking
-        # (new - old) * frequency, undoes exactly the turn that it made. YaRN's scale stays out:
+        # (new - old) * frequency, undoes exactly the rotation that it made. YaRN's scale stays out:
         # the stored key has it already.
         frequencies = frequencies.to(old.device)
         before, after = (positions[:, None].float() * frequencies for positions in (old, new))
@@ -37,7 +37,7 @@ class Rotation:
         return Rotation(self.cos, -self.sin, self.interleaved)
 
     def apply_(self, keys: Tensor) -> Tensor:
-        """Turn `[tokens, kv_heads, head_dim]` in place, computing in fp32."""
+        """Rotate `[tokens, kv_heads, head_dim]` in place, computing in fp32."""
         wide = keys.float()
         pairs = self.cos.shape[1]
         if self.interleaved:

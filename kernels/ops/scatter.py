@@ -1,4 +1,4 @@
-"""Add a correction to some of a request's KV, turning its keys on the way."""
+"""Add a correction to some of a request's KV, rotating its keys on the way."""
 
 from torch import Tensor
 

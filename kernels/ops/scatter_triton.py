@@ -1,4 +1,4 @@
-"""Turn and add in one pass: each corrected number is read once and written once."""
+"""Rotate and add in one pass: each corrected number is read once and written once."""
 
 import torch
 import triton

@@ -116,7 +116,7 @@ def check(layer: RandomLayer, tiny: bool, gpus: Sequence[torch.device]) -> Row:
         else:
             skipped.append("a model on two devices, since accelerate is not installed")
     checks = [row for name, rows in groups.items() for row in _guarded(name, rows)]
-    tables.show("Kernels against their twins, and the engine's logits", checks, CHECKS)
+    tables.show("Kernels against their references, and the engine's logits", checks, CHECKS)
     for reason in skipped:
         print(f"\nNOT CHECKED: {reason}.")
     return {"checks": checks, "skipped": skipped, "passed": all(row["ok"] for row in checks)}

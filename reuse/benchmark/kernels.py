@@ -1,4 +1,4 @@
-"""The Triton kernels on this device: their error against the twins, and their speed."""
+"""The Triton kernels on this device: their error against the reference implementations, and their speed."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class RandomLayer:
     dim: int
     dtype: torch.dtype
     device: torch.device
-    rotary: int | None = None  # with latent attention: one vector is key and value, and so many channels turn
+    rotary: int | None = None  # with latent attention: the rotary channels of the one key-and-value vector
 
     @property
     def pairs(self) -> int:

@@ -98,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--serve-from", choices=["device", "host", "disk"], default="device", help="the tier that holds KV")
     add("--disk", type=Path, metavar="FOLDER", help="a folder on the disk to measure; it is left as it was")
     add("--bandwidth", nargs="+", type=float, default=[], metavar="GB_S", help="simulate slower storage")
-    add("--json", type=Path, metavar="FILE", help="also write the figures, with every sample, here")
+    add("--json", type=Path, metavar="FILE", help="also write the results, with every sample, here")
     return parser
 
 

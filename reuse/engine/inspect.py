@@ -16,7 +16,7 @@ from chunkreuse.errors import InputError
 def kv_deviation(engine: Engine, result: Result) -> tuple[Tensor, Tensor]:
     """Each token's relative KV error, and whether it was computed: both `[layers, tokens]`.
 
-    Keys are first turned to the reference's positions, so a gap alone does not count as an error.
+    Keys are first rotated to the reference's positions, so a gap alone does not count as an error.
     A recurrent layer has no KV, and gets NaN.
     """
     request = result._request

@@ -18,7 +18,7 @@ class Hit:
     length: int
     _: KW_ONLY
     offset: int = 0
-    rotate: bool = True  # turn the keys from their stored positions to the request's
+    rotate: bool = True  # the keys, from their stored positions to the request's
     exact: bool = False  # full recomputation gives this KV too, so it needs no repair
 
 
@@ -31,5 +31,5 @@ class Plan:
     # in the prompt, or -1.
     tokens: Tokens | None = None
     origin: Sequence[int] | None = None
-    written: int = 0  # tokens that `keep` will add to the store
+    written: int = 0  # tokens that `keep` will add to the store; at 0, `ChunkMethod` keeps nothing
     cause: str = ""  # why reuse stops short, where the prompts alone do not show it

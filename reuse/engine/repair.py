@@ -14,7 +14,7 @@ from chunkreuse.engine.layer import Layer
 class Repair:
     """Tokens with no stored KV, and the last token, are computed whatever this says."""
 
-    slots: Tensor | None = None  # stored tokens to compute again, from layer 0
+    slots: Tensor | None = None  # stored tokens to compute again, from layer 0; or a mask over all tokens
     # At each of these layers, only so many of `slots` go on: those with the highest `score`.
     budgets: Mapping[int, int] = field(default_factory=dict)
     score: Callable[[Layer], Tensor] | None = None  # one number for each of the layer's rows

@@ -35,7 +35,7 @@ from chunkreuse.experiment.summary import (
     summarize,
 )
 
-# A column's heading, figure, statistic and format. One that no row has is left out.
+# A column's heading, metric, statistic and format. One that no row has is left out.
 _COLUMNS = (
     ("KL", "kl", "mean", "{:.3g}"),
     ("median", "kl", "median", "{:.3g}"),

@@ -1,4 +1,4 @@
-"""A figure whose definition changed gets a new version, and is never averaged with the old one."""
+"""A metric whose definition changed gets a new version, and is never averaged with the old one."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ def newest(records: Iterable[Record]) -> dict[str, int]:
 
 
 def apart(record: Record, versions: Mapping[str, int]) -> Record:
-    """The record, with each figure of an older definition moved to a name such as `leak_v1`."""
+    """The record, with each metric of an older definition moved to a name such as `leak_v1`."""
     moved = dict(record)
     scores = [name for name in record if f"reference_{name}" in record and name not in _NOT_SCORES]
-    for figure, version in versions.items():
-        if (own := _version(record, figure)) < version:
-            names = scores if figure == "score" else [figure]
+    for metric, version in versions.items():
+        if (own := _version(record, metric)) < version:
+            names = scores if metric == "score" else [metric]
             for name in names + [f"reference_{name}" for name in names]:
                 if moved.get(name) is not None:
                     moved[f"{name}_v{own}"], moved[name] = moved[name], None
     return moved
 
 
-def _version(record: Record, figure: str) -> int:
-    return record.get("definitions", {}).get(figure, 1)
+def _version(record: Record, metric: str) -> int:
+    return record.get("definitions", {}).get(metric, 1)

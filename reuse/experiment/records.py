@@ -129,7 +129,7 @@ class Job:
     folders: tuple[Path, ...]  # one for each shard found
     summaries: tuple[dict[str, Any], ...]
     superseded: bool = False  # it was run again later, with other code, among the folders that were loaded
-    versions: tuple[tuple[str, int], ...] = ()  # of figures: `records` then keeps older definitions apart
+    versions: tuple[tuple[str, int], ...] = ()  # of metrics: `records` then keeps older definitions apart
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -159,7 +159,7 @@ class Job:
 
     @property
     def sampled(self) -> str:
-        """Jobs that differ in it were measured along other answers, so their figures do not pair."""
+        """Jobs that differ in it were measured along other answers, so their metrics do not pair."""
         return sampling_label(self.summary.get("sampling"))
 
     @property
@@ -248,7 +248,7 @@ def load_jobs(folders: Iterable[str | Path]) -> list[Job]:
 
 
 def comparable(jobs: Sequence[Job]) -> list[Job]:
-    """The jobs, with any figure whose definition is not the newest among them under another name."""
+    """The jobs, with any metric whose definition is not the newest among them under another name."""
     versions = tuple(newest(record for job in jobs for record in job.records).items())
     return [replace(job, versions=versions) for job in jobs]
 

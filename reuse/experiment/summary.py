@@ -30,7 +30,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def summarize(records: Sequence[Record]) -> Metrics:
-    """Each figure that at least one record has, and the paired comparisons with the reference."""
+    """Each metric that at least one record has, and the paired comparisons with the reference."""
     versions, records = newest(records), warm(records)
     rows = [flatten(apart(r, versions) | {"definitions": None}) for r in times_of_one_device(records)]
     metrics = {}

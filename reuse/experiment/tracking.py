@@ -149,7 +149,7 @@ def run_config(summary: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_summary(summary: dict[str, Any]) -> dict[str, Any]:
-    """A figure's mean under its own name, the rest as in `kl/p95` and `kinds/KIND/kl`."""
+    """A metric's mean under its own name, the rest as in `kl/p95` and `kinds/KIND/kl`."""
     flat = {key: summary[key] for key in ("finished", "examples", "break_even_reuses")}
     for name, parts in summary["metrics"].items():
         flat |= {name if part == "mean" else f"{name}/{part}": value for part, value in parts.items()}

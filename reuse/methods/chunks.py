@@ -29,7 +29,7 @@ def require_context(value: object) -> None:
 
 
 class ChunkMethod(Method):
-    """Leading text is an exact prefix. Chunks hit anywhere, and their keys turn to consecutive positions."""
+    """Leading text is an exact prefix. Chunks hit anywhere, and keys rotate to consecutive positions."""
 
     encode_after: str
 

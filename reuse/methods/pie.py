@@ -14,12 +14,12 @@ from chunkreuse.prompt import Prompt
 
 @dataclass(frozen=True, kw_only=True)
 class PIE(edits.EditMethod):
-    """Encode each edit in place, turn the later keys, and leave values alone (arXiv 2407.03157).
+    """Encode each edit in place, rotate the later keys, and leave values alone (arXiv 2407.03157).
 
     The paper is told where its edits are. We find them by a token diff against the previous request.
     """
 
-    mode: str = "rotate"  # the paper's baselines: "conflict" turns no key, "ignore" keeps the old text
+    mode: str = "rotate"  # the paper's baselines: "conflict" rotates no key, "ignore" keeps the old text
     recompute: int = 0  # tokens after each edit
     min_match: int = 4  # a shorter equal run between edits is chance, not context
 

@@ -78,7 +78,9 @@ def refuse_by_config(config: Any) -> None:
     config = config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention", KIND}
     if getattr(config, "alibi", False):
-        raise InputError("it has ALiBi in place of RoPE: its positions are a bias, not a turn of the keys")
+        raise InputError(
+            "it has ALiBi in place of RoPE: its positions are a bias, not a rotation of the keys"
+        )
     if "chunked_attention" in kinds:
         raise InputError("it has chunked attention, which the kernels do not cover")
     if kinds:

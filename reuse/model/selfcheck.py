@@ -42,16 +42,16 @@ def check_forward(
 
 
 def check_kernels(ours: Kernels, architecture: Architecture, codec: Codec | None) -> None:
-    """Each kernel against its twin, in this model's shapes and in each kind of layer that it has."""
+    """Each kernel against its reference, in this model's shapes and in each kind of layer that it has."""
     for spec in dict.fromkeys(spec for spec in architecture.layers if not spec.recurrent):
         outputs = (
             _outputs(each, spec, architecture.heads, codec) for each in (ours, Kernels.load(triton=False))
         )
-        for name, got, twin in zip(
+        for name, got, reference in zip(
             ("gather", "attention", "deviation", "scatter", "paged"), *outputs, strict=True
         ):
-            if not (error := relative_error(got, twin)) <= tolerance(spec.layout.dtype):
-                raise InputError(f'the {name} kernel is {error:.2%} from its twin: use kernels="torch"')
+            if not (error := relative_error(got, reference)) <= tolerance(spec.layout.dtype):
+                raise InputError(f'the {name} kernel is {error:.2%} from its reference: use kernels="torch"')
 
 
 def _outputs(kernels: Kernels, spec: LayerSpec, heads: int, codec: Codec | None) -> tuple[Tensor, ...]:

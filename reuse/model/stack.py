@@ -188,7 +188,7 @@ def _zeros(example: Any, x: Tensor, *args: Any, **options: Any) -> Any:
 def _linear(module: nn.Linear, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """For a question's worth of rows, MKL is twice as quick with the weight on the left.
 
-    The output stays transposed in memory, which is how the next product wants it.
+    The output stays transposed in memory, which is how the next product wants it. oneDNN was slower.
     """
     if x.numel() // module.in_features not in FEW_ROWS:
         return forward(x)

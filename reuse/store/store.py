@@ -101,7 +101,8 @@ class Store:
         """Counts since the last reset, and the bytes that each tier holds.
 
         `stored_bytes` is KV with its scales and states, each entry once, and none of a page that is empty.
-        It leaves out disk entries that this store never used.
+        It leaves out disk entries that this store never used. `hits` and `misses` count entries, not tokens,
+        `evictions` those that left the pool, and `loaded_bytes` what came up from lower tiers.
         """
         return self.exclusive(self._stats)
 

@@ -28,7 +28,9 @@ class Example:
     cut_tokens: int = 0  # left out so that the request fits
     max_new_tokens: int | None = None  # if fewer than the task's
     cold: bool = False  # nothing was stored yet, so it is reported apart from the means
-    notes: Mapping[str, int | float] = field(default_factory=dict)  # copied into the record
+    notes: Mapping[str, int | float] = field(
+        default_factory=dict
+    )  # recorded; `length` and `depth` give a heat map
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,9 @@
-"""A schema, and the prompts made from it."""
+"""A schema, and the prompts made from it.
+
+Markup is stored with the module that holds its role tag. Where a request's turns need other markup, as when
+leaving out the first moves BOS, that is computed. After a closed turn the model starts a new answer. Bare
+text straight after a turn of the schema is a user's turn. After any other text the model goes on from it.
+"""
 
 from __future__ import annotations
 

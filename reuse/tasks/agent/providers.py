@@ -1,4 +1,20 @@
-"""Where OpenAI and Anthropic write and look up a captured request, by their prompt caching guides."""
+"""Where OpenAI and Anthropic write and look up a captured request, by their prompt caching guides.
+
+The request's `model` tells the provider, or else its caching fields. Failing both, a request in OpenAI's
+form gets the newer rule, and any other has no breakpoints.
+
+Anthropic writes at each `cache_control`, where a top-level one marks the last block, and keeps it for the
+mark's `ttl`. It reads up to 20 blocks back from each mark; a run of calls or of results counts as one.
+
+From GPT-5.6, OpenAI writes at the end of the latest user message, group of results or opening instructions,
+and at the latest three `prompt_cache_breakpoint`s; in `explicit` mode, only at the latest four marks. It
+reads at the first 2 and latest 50 marks and, unless `explicit`, at the latest 21 such ends and the
+instructions'. Earlier models write and read every 128 tokens, and GPT-5.5 every 2,048.
+
+Not modelled: routing and load; the provider's tokenizer and hidden instructions; each model's minimum
+length, default effort and prices; thinking that some Claude models drop, or configure ahead of the tools;
+the breakpoint after a server tool's result; and edits that `context_management` makes on the server.
+"""
 
 from __future__ import annotations
 

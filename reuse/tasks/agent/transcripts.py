@@ -1,4 +1,9 @@
-"""Reading transcripts and captured requests: where each file format keeps the request and its answer."""
+"""Reading transcripts and captured requests: where each file format keeps the request and its answer.
+
+Messages are under `messages`, `input` (Responses), `conversations` (ShareGPT), `history` (SWE-agent) or
+`traj` (tau-bench). A `compaction` block replaces the messages before it. `previous_response_id` must name an
+earlier record's response. A stored `conversation` or `prompt`, and an encrypted compaction, are refused.
+"""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import subprocess
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,6 @@ from chunkreuse.metrics.intervals import Estimate
 from chunkreuse.report.drawing import render
 from chunkreuse.report.formats import Table, as_markdown, shown
 from chunkreuse.report.latex import as_latex
-from chunkreuse.report.names import PLAIN, renamed
 
 HERE = Path(__file__).resolve().parent
 OUT, DOCS = HERE / "generated", HERE.parent / "docs"
@@ -35,7 +34,7 @@ EXACT = 1e-9  # a mean KL below this is float noise, far off any scale
 
 
 def numbers(made: list[Table]) -> dict[str, str]:
-    """Each cell as TABLE/ROW/COLUMN, counting columns from 0, and the figures that no table holds."""
+    """Each cell as TABLE/ROW/COLUMN, counting columns from 0, and the numbers that no table holds."""
     found = {}
     for table in made:
         first = ""
@@ -133,13 +132,6 @@ def _bars(estimate: Estimate) -> list[list[float]]:
     return [[estimate.mean - estimate.low], [estimate.high - estimate.mean]]
 
 
-def _named(table: Table) -> Table:
-    """The README's table gives methods their published names."""
-    if table.name != "speed":
-        return table
-    return replace(table, rows=[[renamed(str(label), PLAIN), *cells] for label, *cells in table.rows])
-
-
 def main() -> None:
     OUT.mkdir(exist_ok=True)
     made = [*tables.tables(), *rivals.rival_tables()]
@@ -152,17 +144,16 @@ def main() -> None:
         for key in sorted(set(re.findall(r"\\n\{([^}]+)\}", paper)))
     )
     (OUT / "numbers.tex").write_text("\n".join(lines) + "\n", "utf-8")
-    figure = tradeoff()
-    (OUT / "tradeoff.pdf").write_bytes(render(figure, "pdf"))
-    (DOCS / "tradeoff.png").write_bytes(render(figure, "png"))
+    (OUT / "tradeoff.pdf").write_bytes(render(tradeoff(), "pdf"))
     for name, draw in {
         "codecs": codecs,
         "rivals": rivals.against_flops,
+        "headline": partial(rivals.against_flops, rivals.HEADLINE),
         "validation": rivals.validation,
     }.items():
         (DOCS / f"{name}.png").write_bytes(render(draw(), "png"))
 
-    marked = {table.name: f"\n\n{as_markdown(_named(table)).strip()}\n\n" for table in made}
+    marked = {table.name: f"\n\n{as_markdown(table).strip()}\n\n" for table in made}
     for page in [HERE.parent / "README.md", *DOCS.glob("*.md")]:
         text = page.read_text("utf-8")
         text = re.sub(r"(?s)(<!-- table (\w+) -->).*?(?=<!-- end -->)", lambda m: m[1] + marked[m[2]], text)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import runs
 from matplotlib.figure import Figure
-from runs import Records, column, mean, ratio, speedup
-from tables import BY_CHUNKS, judged, table
+from runs import Records, against_reference, column, mean, ratio, speedup
+from tables import BY_CHUNKS, UNREPAIRED, judged, table
 
 from chunkreuse.experiment.records import group
 from chunkreuse.metrics.intervals import Estimate
 from chunkreuse.report import drawing
 from chunkreuse.report.formats import Table
 from chunkreuse.report.names import PLAIN, renamed
+
+HEADLINE = ("reposition", "cacheblend", "epic", "prophetkv", "infoflow", BY_CHUNKS, UNREPAIRED, "distilled")
 
 
 def _name(label: str) -> str:
@@ -24,9 +26,10 @@ def _name(label: str) -> str:
     )
 
 
-def _judged() -> dict[str, Records]:
-    """By label, closest first."""
-    found = {label: judged(label) for label in sorted({job.label for job in runs.jobs("judge")})}
+def _judged(labels: Sequence[str] = ()) -> dict[str, Records]:
+    """By label, closest first. By default, all that ran on the small model."""
+    small = {job.label for job in runs.jobs("judge") if "135M" in job.config["model"]["name"]}
+    found = {label: judged(label) for label in labels or sorted(small)}
     return dict(sorted(found.items(), key=lambda pair: sum(column(pair[1], "kl"))))
 
 
@@ -41,6 +44,11 @@ def rival_tables() -> Iterator[Table]:
     yield table(
         "rivals", "method, KL, distilled / it, FLOP speed-up, KiB a token, core-minutes of training", rows
     )
+    rows = [
+        [_name(label), mean(records, "kl"), against_reference(records), speedup(records, "flops").mean]
+        for label, records in _judged(HEADLINE).items()
+    ]
+    yield table("headline", "method, KL, F1 - full, FLOP speed-up", rows)
     rows = []
     for run in runs.trainings("tuning"):
         (_, before), (_, after) = run["training"]["validation_kl"]
@@ -54,10 +62,12 @@ def _core_minutes(training: dict[str, Any]) -> int:
     return round(training["seconds"] * int(threads) / 60)
 
 
-def against_flops() -> Figure:
+def against_flops(labels: Sequence[str] = ()) -> Figure:
     figure, (axes,) = drawing.grid(1, 6.5, 6.5, 3.8)
     legend: drawing.Legend = {}
-    for index, (name, alike) in enumerate(group(_judged().items(), lambda pair: _series(pair[0])).items()):
+    for index, (name, alike) in enumerate(
+        group(_judged(labels).items(), lambda pair: _series(pair[0])).items()
+    ):
         dots = [
             drawing.Dot(speedup(records, "flops"), kl) for _, records in alike if (kl := mean(records, "kl"))
         ]

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 import subprocess
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -147,8 +146,8 @@ def main() -> None:
     (OUT / "tradeoff.pdf").write_bytes(render(tradeoff(), "pdf"))
     for name, draw in {
         "codecs": codecs,
-        "rivals": rivals.against_flops,
-        "headline": partial(rivals.against_flops, rivals.HEADLINE),
+        "rivals": rivals.every_rival,
+        "headline": rivals.headline,
         "validation": rivals.validation,
     }.items():
         (DOCS / f"{name}.png").write_bytes(render(draw(), "png"))

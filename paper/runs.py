@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -27,11 +28,16 @@ def jobs(group: str) -> list[Job]:
     return found
 
 
+def label_of(job: Job) -> str:
+    """A method has one file of weights for each model."""
+    return re.sub(r" weights=\S+", "", job.label)
+
+
 def run(group: str, label: str, task: str = "", model: str = "135M") -> Records:
     (job,) = (
         job
         for job in jobs(group)
-        if job.label == label
+        if label_of(job) == label
         and task in ("", job.summary["task"]["name"])
         and model in job.config["model"]["name"]
     )
@@ -43,11 +49,10 @@ def training(method: str) -> dict[str, Any]:
 
 
 def trainings(group: str) -> list[dict[str, Any]]:
-    """The full runs, under `training`, or the short trials, under `tuning`."""
-    return [
-        json.loads(file.read_text()) | {"name": file.stem}
-        for file in sorted((RECORDS / group).glob("*.json"))
-    ]
+    """The small model's full runs, under `training`, or its short trials, under `tuning`."""
+    files = sorted((RECORDS / group).glob("*.json"))
+    found = [json.loads(file.read_text()) | {"name": file.stem} for file in files]
+    return [each for each in found if "135M" in each["model"]["name"]]
 
 
 def column(records: Records, name: str) -> list[float]:

@@ -60,6 +60,12 @@ def test_a_log_of_questions_is_replayed_once_in_order_of_time_with_its_passages_
         examples("stream", jsonl(tmp_path, records))
 
 
+def test_times_that_may_be_a_spreadsheets_days_are_named(tmp_path):
+    (tmp_path / "log.csv").write_text("timestamp,question,ctxs\n46024.25,Who?,One.\n46024.75,Why?,Two.\n")
+    with pytest.warns(UserWarning, match="46024.25 is read as seconds, but may be a spreadsheet's days"):
+        assert [each.request.time for each in examples("stream", tmp_path / "log.csv")] == [0, 0.5]
+
+
 def test_a_log_may_be_a_table_or_chat_requests(tmp_path):
     (tmp_path / "log.csv").write_text('Question;ctxs\nWhat of 3?;"One.\n\nTwo."\nWhat of 4?;Two.\n')
     found = examples("stream", tmp_path / "log.csv")

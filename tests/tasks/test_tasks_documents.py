@@ -103,3 +103,10 @@ def test_a_question_or_a_folder_with_no_words_is_named(tmp_path):
     (tmp_path / "a.txt").write_text("---")
     with pytest.raises(InputError, match="no words to search"):
         list(task.examples(tiny_tokenizer(), 4096))
+
+
+@pytest.mark.parametrize("word", ["Fac\u0327lo\u0308so\u0308", "किताबें", "தமிழ்"])
+def test_a_made_question_keeps_a_words_combining_marks(word):
+    for seed in range(5):
+        asked, answer = cloze(f"{word} " * 20, random.Random(seed))
+        assert set(f"{asked} {answer}".split()) == {word, "what?"}

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import random
 import re
+import unicodedata
 
-_WORD = re.compile(r"\w{1,16}")  # bounded, for scripts with no spaces
+_MARK = "\u0300"  # stands for every accent and vowel sign, which \w leaves out
+_WORD = re.compile(rf"(?:\w{_MARK}*){{1,16}}")  # bounded, for scripts with no spaces
 QUOTED, ANSWER_WORDS = range(5, 11), 3
 
 
 def cloze(passage: str, rng: random.Random) -> tuple[str, str] | None:
     """A question and its answer, which starts at a name or a number if it can. None for a short passage."""
-    words = list(_WORD.finditer(passage))
+    words = list(_WORD.finditer("".join(_MARK if unicodedata.category(c)[0] == "M" else c for c in passage)))
     places = range(QUOTED.start, len(words))
     if not places:
         return None

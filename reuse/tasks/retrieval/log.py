@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from chunkreuse.errors import InputError
+from chunkreuse.files import format_suffix
 from chunkreuse.tasks.agent.messages import read_time
 from chunkreuse.tasks.base import Skipped
 from chunkreuse.tasks.io.cells import unpack
+from chunkreuse.tasks.io.sources import TABLES
 from chunkreuse.tasks.retrieval.base import Question
 from chunkreuse.tasks.retrieval.qa import QA
+
+FIRST_DAY, LAST_DAY = 43_831, 51_136  # 2020 to 2040, as a spreadsheet counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,4 +40,10 @@ class QuestionLog(QA):
             assert isinstance(question, Question)
             found = unpack(answers, "text").answers() if answers else ()
             questions.append(replace(question, answers=found, time=time or 0.0))
+        if format_suffix(str(self.path)) in TABLES and all(FIRST_DAY <= q.time < LAST_DAY for q in questions):
+            warnings.warn(
+                f"{records[0].place}: time {times[0]} is read as seconds, but may be a spreadsheet's days. "
+                "If so, save the times as 2025-01-31 09:30:00",
+                stacklevel=1,
+            )
         return self._from_offset(sorted(questions, key=lambda question: question.time))

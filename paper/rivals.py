@@ -41,7 +41,7 @@ def _against(name: str, labels: Iterable[str]) -> Table:
     minutes = {run["name"]: _core_minutes(run["training"]) for run in runs.trainings("training")}
     rows: list[list[Any]] = []
     for label, records in _judged(labels).items():
-        chunked = label != "llamacpp"  # which computes most tokens as misses
+        chunked = label not in ("llamacpp", "pie")  # which compute moved passages as misses
         at, ours = (
             ("0", UNREPAIRED) if chunked and not any(column(records, "recomputed")) else ("0.15", "distilled")
         )

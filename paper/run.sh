@@ -93,6 +93,8 @@ judge_small() {
     local set=("$@" task.limit=50 output_dir=runs/judge)
     untimed method=distilled method.ratio=0.15,0 "${set[@]}"
     untimed method=agentkvshift,kvshare,infoflow,reposition,epic,a3,llamacpp,cacheclip "${set[@]}"
+    untimed method=prompt_cache,ape,pie "${set[@]}"
+    untimed method=infoflow 'method.layers=[22,23,24,25]' "${set[@]}"
 
     # The rivals with what ours has: the background, and no fewer FLOPs.
     set+=(method.encode_after=background)

@@ -46,7 +46,7 @@ def _against(name: str, labels: Iterable[str]) -> Table:
             ("0", UNREPAIRED) if chunked and not any(column(records, "recomputed")) else ("0.15", "distilled")
         )
         share = [None, None] if label == ours else [ratio(judged(ours), records), at]
-        stored = runs.stored_kib(records) if column(records, "stored_bytes") and chunked else None
+        stored = runs.stored_kib(records) if chunked else None
         costs = speedup(records, "flops").mean, stored, minutes.get(label.split()[0])
         rows.append([_name(label), mean(records, "kl"), *share, *costs])
     return table(

@@ -101,6 +101,7 @@ judge_small() {
     untimed method=cacheblend,kvshare,a3 method.ratio=0.22 "${set[@]}" "${disk[@]}"
     untimed method=prophetkv,infoflow,agentkvshift method.ratio=0.18 "${set[@]}" "${disk[@]}"
     untimed method=epic,reposition method.k=32 "${set[@]}" "${disk[@]}"
+    untimed method=cacheclip "${set[@]}"
     for trained in kv_packet sempic cacherepair; do
         untimed method=$trained method.weights=weights/$trained.safetensors "${set[@]}"
     done

@@ -43,9 +43,9 @@ def nested(depth):
 
 
 SAVED = {
-    "lines.jsonl.gz": gzip.compress(LINES.encode()),
+    "lines.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "array.json.bz2": bz2.compress(json.dumps(RECORDS).encode()),
-    "windows.CSV.GZ": gzip.compress(("\ufeff" + table().replace("\n", "\r\n")).encode()),
+    "windows.CSV.GZ": gzip.compress(("\ufeff" + table().replace("\n", "\r\n")).encode(), mtime=0),
     "tabs.tsv.xz": lzma.compress(table("\t").encode()),
     "array.json": json.dumps(RECORDS, indent=2),
     "lines.json": LINES,
@@ -151,7 +151,7 @@ def test_records_with_nothing_to_ask_are_counted(tmp_path):
             "'answers' is nested more than 100",
         ),
         ("a.csv", f"question,answers,ctxs\nq,{'[' * 5000}'a'{']' * 5000},p\n", "is nested more than 100"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot be read: Compressed file ended"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read: Compressed file ended"),
         ("a.jsonl.gz", LINES, "cannot be read: Not a gzipped file"),
         ("a.jsonl.xz", LINES, "cannot be read"),
         ("a.csv.zip", "PK", "unpack it first"),

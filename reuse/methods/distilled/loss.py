@@ -76,23 +76,23 @@ class Rehearsal:
         return output, signs(self.scores, self._read, ranked[count:], correction.missed, before, after)
 
 
+def distance(parts: Parts, kv: Tensor, true: Tensor) -> Tensor:
+    """For each token. Not squared, since a few tokens drift far, and no writer can foresee it."""
+    squares = (kv - true).square().mean((3, 4)) / parts.scale.spread[..., 0, 0].square()
+    return (squares.mean(1) + 1e-4).sqrt().mean(0)
+
+
 def loss(parts: Parts, sample: Sample, written: Sequence[Tensor], ratio: float) -> Tensor:
     rehearsal, true = Rehearsal(parts, sample, written), torch.cat(sample.true_kv, 2)
     repaired, found = rehearsal.repaired(ratio)
     slots = rehearsal.layout.slots
-
-    def distance(kv: Tensor) -> Tensor:
-        """For each token. Not squared, since a few tokens drift far, and no writer can foresee it."""
-        squares = (kv - true).square().mean((3, 4)) / parts.scale.spread[..., 0, 0].square()
-        return (squares.mean(1) + 1e-4).sqrt().mean(0)
-
-    drift = distance(torch.cat(list(written), 2))
+    drift = distance(parts, torch.cat(list(written), 2), true)
     wanted = normalize(rehearsal.reading[slots].sqrt() * drift.detach(), p=1, dim=0)
     parts.risk.observe(found, sample.kl(repaired).detach())
     return (
         sample.kl(rehearsal.plain, QUESTION)
         + REPAIRED * sample.kl(repaired, QUESTION)
         + STORED_KV * drift.mean()
-        + CORRECTED_KV * distance(repaired.kv[:, :, slots]).mean()
+        + CORRECTED_KV * distance(parts, repaired.kv[:, :, slots], true).mean()
         + (torch.xlogy(wanted, wanted) - wanted * rehearsal.scores).sum()
     )

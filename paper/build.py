@@ -5,6 +5,7 @@ The tables of the docs are rewritten too, between their `<!-- table NAME -->` ma
 
 from __future__ import annotations
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -64,6 +65,13 @@ def numbers(made: list[Table]) -> dict[str, str]:
         "distilled/risk": f"{np.mean(ranks):.2f}",
         "distilled/kib": shown(runs.stored_kib(run("judge", "distilled", "hotpotqa"))),
     }
+    trace = json.loads((runs.RECORDS / "replay.json").read_text())
+    found["replay/requests"] = f"{trace['requests']:,}"
+    for size, each in zip(("small", "large", "whole"), trace["rates"], strict=True):
+        found |= {
+            f"replay/{size}": f"{each['hit_rate']:.1%}",
+            f"replay/{size}/tokens": f"{each['capacity']:,}",
+        }
     return found | {
         f"benchmark/{row['case']}": f"{row['speedup']['median']:.3g}" for row in tables.benchmark()
     }

@@ -38,7 +38,7 @@ def _labels(levelled: bool) -> set[str]:
 
 
 def _against(name: str, labels: Iterable[str]) -> Table:
-    minutes = {run["name"]: _core_minutes(run["training"]) for run in runs.trainings("training")}
+    minutes = {run["name"]: _core_minutes(run["training"]) for run in runs.trainings("training/135m")}
     rows: list[list[Any]] = []
     for label, records in _judged(labels).items():
         chunked = label not in ("llamacpp", "pie")  # which compute moved passages as misses
@@ -112,7 +112,7 @@ def _series(label: str) -> str:
 def validation() -> Figure:
     figure, (axes,) = drawing.grid(1, 4.5, 4.5, 2.6)
     legend: drawing.Legend = {}
-    for index, run in enumerate(runs.trainings("training")):
+    for index, run in enumerate(runs.trainings("training/135m")):
         points = run["training"]["validation_kl"]
         dots = [drawing.Dot(Estimate(1, x, None, None), Estimate(1, y, None, None)) for x, y in points]
         legend |= drawing.curve(

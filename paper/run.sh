@@ -2,7 +2,8 @@
 # Reruns the paper's experiments. Each stage replaces its part of paper/records; run it again to resume.
 # Usage: paper/run.sh DATA [WORK [STAGE...]]. paper/README.md lists the stages, and the files that DATA holds.
 set -euo pipefail
-all=(tuning training judge methods edits codecs timed)
+all=(tuning {distilled,rivals}:{135m,360m} apart judge methods edits codecs timed
+    {held_out,trained}:{135m,360m} large agent ruler replay stream speed)
 data=$(realpath -e "${1:?usage: paper/run.sh DATA [WORK [STAGE...]]}")
 paper=$(realpath "$(dirname "$0")")
 stages=("${@:3}")
@@ -18,6 +19,7 @@ mixture=nq_xquad_hotpotqa_2wiki.jsonl
     # Links, so that records name no path of this machine.
     ln -sfn "$data" data
     ln -sfn "$paper/weights" weights
+    ln -sfn "$paper/ablations.py" ablations.py
     # A change to the source starts every job afresh, so all stages run from one wheel, of the last commit.
     if [ ! -d frozen ]; then
         rm -rf freezing
@@ -29,8 +31,10 @@ export PYTHONPATH=$PWD/frozen
 
 run() { chunkreuse -m store.device_gib=4 wandb.mode=disabled reference_cache=reference "$@"; }
 untimed() { OMP_NUM_THREADS=1 run timing.repeats=0 "$@"; }
-disk=(store=tiered store.host_gib=0 store.path=kv) # commands share their KV through it
+kv=kv_${stages[0]/:/_}
+disk=(store=tiered store.host_gib=0 "store.path=$kv") # commands share their KV through it
 xquad=(task=xquad task.path=data/xquad.en.json task.passages=5 "${disk[@]}")
+hotpotqa=(task=hotpotqa task.path=data/hotpotqa.json task.offset=50) # DriftBlend was tuned on the first 50
 main=(task=hotpotqa task.path=data/hotpotqa.json task.limit=16 output_dir=runs/main)
 
 # texts.jsonl stays behind: it holds the data sets' text.
@@ -44,8 +48,8 @@ keep() {
 # fit GROUP NAME OVERRIDE...
 fit() {
     [ -e $mixture ] || python "$paper/mixture.py" data $mixture
-    chunkreuse-train task=qa task.path=$mixture store.device_gib=1 wandb.mode=disabled "output_dir=trained/$2" "${@:3}"
-    install -Dm644 "trained/$2/training.json" "runs/$1/$2.json"
+    chunkreuse-train task=qa task.path=$mixture store.device_gib=1 wandb.mode=disabled "output_dir=$1/$2" "${@:3}"
+    install -Dm644 "$1/$2/training.json" "$paper/records/$1/$2.json"
 }
 
 # tune METHOD ENCODE_AFTER RATE...
@@ -55,10 +59,10 @@ tune() {
     done
 }
 
-# rival METHOD RATE
-rival() {
-    OMP_NUM_THREADS=1 fit training "$1" "method=$1" method.encode_after=background "train.lr=$2" train.steps=500
-    install -m644 "trained/$1/weights.safetensors" "weights/$1.safetensors"
+# train NAME MODEL OVERRIDE...
+train() {
+    fit "training/$2" "$1" "model=smollm2-$2" train.steps=500 "${@:3}"
+    install -Dm644 "training/$2/$1/weights.safetensors" "weights/$2/$1.safetensors"
 }
 
 # Each rival at its authors' context and rate, then after the background at several rates.
@@ -69,16 +73,114 @@ stage_tuning() {
     tune sempic background 0.0005 0.0015 0.005
     tune cacherepair nothing 0.0003
     tune cacherepair background 0.0001 0.0003 0.001
-    keep tuning
 }
 
-stage_training() {
-    # This made the weights that the package ships. Other stages use the package's copy.
-    fit training distilled method=distilled train.steps=500
-    rival kv_packet 0.01
-    rival sempic 0.0015
-    rival cacherepair 0.0001
-    keep training
+stage_distilled() { train distilled "$1" method=distilled; }
+
+stage_rivals() {
+    for rival in kv_packet:0.01 sempic:0.0015 cacherepair:0.0001; do
+        OMP_NUM_THREADS=1 train "${rival%:*}" "$1" "method=${rival%:*}" method.encode_after=background "train.lr=${rival#*:}"
+    done
+}
+
+# on_held_out GROUP MODEL FUNCTION calls it for each set, with the overrides in `set`.
+on_held_out() {
+    local task set
+    for task in "${hotpotqa[*]} task.passages=6" "task=2wiki task.path=data/2wiki.json task.passages=6" \
+        "task=musique task.path=data/musique.jsonl task.passages=4"; do
+        read -ra set <<<"$task task.limit=50 model=smollm2-$2 output_dir=runs/$1 ${disk[*]}"
+        "$3" "$2"
+        rm -rf "$kv"
+    done
+    keep "$1"
+}
+
+every_method() {
+    local weights=weights/$1/distilled.safetensors
+    [ "$1" != 135m ] || weights=null # the package's
+    untimed method=distilled method.ratio=0.15,0 "method.weights=$weights" "${set[@]}"
+    untimed method=cacheblend,prophetkv,infoflow,epic,a3,kvshare,agentkvshift,reposition,cacheclip "${set[@]}"
+    untimed method=cacheblend_paper,cacheblend_lmcache,cacheblend_authors,random,oracle,no_context,full "${set[@]}"
+    untimed method=prefix,pie,pie_conflict,pie_ignore,llamacpp,prompt_cache,ape "${set[@]}"
+    # On these tasks `auto` would also match by chunks, after one more warm-up.
+    untimed method=driftblend,driftblend_uncorrected method.match=chunks "${set[@]}"
+    untimed method=infoflow 'method.layers=[22,23,24,25]' "${set[@]}"
+    untimed method=agentkvshift method._target_=ablations.Unshifted "${set[@]}"
+    untimed method=reposition method.encode_after=prefix "${set[@]}"
+
+    # The rivals with what ours has: the background, and no fewer FLOPs.
+    set+=(method.encode_after=background)
+    untimed method=cacheblend,kvshare,a3 method.ratio=0.22 "${set[@]}"
+    untimed method=prophetkv,infoflow,agentkvshift method.ratio=0.18 "${set[@]}"
+    untimed method=epic,reposition,cacheclip method.k=32 "${set[@]}"
+}
+
+trained_rivals() {
+    for rival in kv_packet sempic cacherepair; do
+        untimed method=$rival method.encode_after=background "method.weights=weights/$1/$rival.safetensors" "${set[@]}"
+    done
+}
+
+apart=(method=distilled method._target_=ablations.Apart)
+trained_apart() { untimed "${apart[@]}" method.ratio=0.15,0 "method.weights=weights/$1/apart.safetensors" "${set[@]}"; }
+
+stage_held_out() { on_held_out "held_out/$1/defaults" "$1" every_method; }
+stage_trained() { on_held_out "held_out/$1/trained" "$1" trained_rivals; }
+
+stage_apart() {
+    OMP_NUM_THREADS=1 train apart 135m "${apart[@]}"
+    on_held_out apart 135m trained_apart
+}
+
+stage_large() {
+    local set=("${hotpotqa[@]}" task.passages=4 task.limit=48 model.name=HuggingFaceTB/SmolLM2-1.7B-Instruct
+        "${disk[@]}" output_dir=runs/large)
+    untimed method=cacheblend,no_context,prefix,pie,prompt_cache "${set[@]}"
+    untimed method=driftblend method.match=chunks "${set[@]}"
+    untimed method=infoflow method.encode_after=background method.ratio=0.18 "${set[@]}"
+    keep large
+}
+
+stage_agent() {
+    local set=(task=agent_edit task.limit=228 "${disk[@]}" output_dir=runs/agent) # 12 of each kind
+    untimed method=prefix,pie,cacheblend "${set[@]}"
+    untimed method=driftblend method.match=edits "${set[@]}"
+    keep agent
+}
+
+stage_ruler() {
+    mkdir -p essays
+    python -c 'import json, sys
+for article in json.load(sys.stdin)["data"]:
+    print(*(each["context"] for each in article["paragraphs"]))' <data/xquad.en.json >essays/xquad.txt
+    for length in 1024 2048 4096; do
+        local set=(task=ruler task.path=essays "task.max_tokens=$length" "${disk[@]}" output_dir=runs/ruler)
+        untimed method=reposition,cacheblend,distilled "${set[@]}"
+        untimed method=driftblend method.match=chunks "${set[@]}"
+        untimed method=infoflow method.encode_after=background method.ratio=0.18 "${set[@]}"
+    done
+    keep ruler
+}
+
+stage_replay() { python "$paper/replay.py" data/mooncake_conversation.jsonl "$paper/records/replay.json"; }
+
+stage_stream() {
+    local set=(method=prefix,cacheblend,distilled task=stream task.source=musique task.path=data/musique.jsonl
+        task.passages=4 task.rate=0.4 output_dir=runs/stream)
+    run "${set[@]}" store.device_gib=0.125,0.5,2
+    run "${set[@]}" store.device_gib=2 task.reorder=false
+    keep stream
+}
+
+stage_speed() {
+    local set=("${hotpotqa[@]}" task.passages=6 task.limit=10 output_dir=runs/speed)
+    run method=prefix,reposition,prompt_cache,pie,epic,cacheblend,prophetkv,infoflow "${set[@]}"
+    run method=driftblend method.match=chunks "${set[@]}"
+    run method=distilled method.ratio=0.15,0 "${set[@]}"
+    benchmark() { [ -e "runs/speed/$1.json" ] || chunkreuse-benchmark "$@" --repeats 10 --json "runs/speed/$1.json"; }
+    benchmark prefill --cases cacheblend driftblend distilled prompt_cache reposition prefix pie nothing_stored --ratio 0.15 0
+    for mode in decode batch scaling throughput; do benchmark $mode; done
+    keep speed
 }
 
 judge() {
@@ -103,7 +205,7 @@ judge_small() {
     untimed method=epic,reposition method.k=32 "${set[@]}" "${disk[@]}"
     untimed method=cacheclip "${set[@]}"
     for trained in kv_packet sempic cacherepair; do
-        untimed method=$trained method.weights=weights/$trained.safetensors "${set[@]}"
+        untimed method=$trained method.weights=weights/135m/$trained.safetensors "${set[@]}"
     done
 }
 
@@ -165,4 +267,7 @@ stage_timed() {
     keep timed main benchmark.json benchmark_distilled.json
 }
 
-for stage in "${stages[@]}"; do "stage_$stage"; done
+for stage in "${stages[@]}"; do
+    "stage_${stage%:*}" "${stage#*:}"
+    rm -rf "$kv"
+done

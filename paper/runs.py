@@ -44,15 +44,14 @@ def run(group: str, label: str, task: str = "", model: str = "135M") -> Records:
     return job.records
 
 
-def training(method: str) -> dict[str, Any]:
-    return json.loads((RECORDS / "training" / f"{method}.json").read_text())["training"]
+def training(method: str, model: str = "135m") -> dict[str, Any]:
+    return json.loads((RECORDS / "training" / model / f"{method}.json").read_text())["training"]
 
 
 def trainings(group: str) -> list[dict[str, Any]]:
-    """The small model's full runs, under `training`, or its short trials, under `tuning`."""
+    """A model's full runs, as under `training/135m`, or the short trials, under `tuning`."""
     files = sorted((RECORDS / group).glob("*.json"))
-    found = [json.loads(file.read_text()) | {"name": file.stem} for file in files]
-    return [each for each in found if "135M" in each["model"]["name"]]
+    return [json.loads(file.read_text()) | {"name": file.stem} for file in files]
 
 
 def column(records: Records, name: str) -> list[float]:

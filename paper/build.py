@@ -57,13 +57,18 @@ def numbers(made: list[Table]) -> dict[str, str]:
     judged = tables.judged(tables.BY_CHUNKS)
     tested = outcome(judged[1::2], BOUND, threshold(judged[::2], BOUND, RATE))
     found |= {f"calibration/{name}": str(value) for name, value in vars(tested).items()}
-    trained, sets = runs.training("distilled"), [task for task, _ in tables.JUDGED[:3]]
-    ranks = [runs.risk_correlation(run("judge", "distilled", task)).mean for task in sets]
+    trained = runs.training("distilled")
+    ranks = [runs.risk_correlation(run("judge", "distilled", task)).mean for task in tables.SETS]
     found |= {
         "distilled/steps": str(trained["steps"]),
         "distilled/minutes": f"{trained['seconds'] / 60:.0f}",
         "distilled/risk": f"{np.mean(ranks):.2f}",
         "distilled/kib": shown(runs.stored_kib(run("judge", "distilled", "hotpotqa"))),
+    }
+    ranks = [runs.risk_correlation(tables.repeated("distilled", [task])).mean for task in tables.SETS]
+    found |= {
+        "repeat/minutes": f"{runs.training('distilled', '360m')['seconds'] / 60:.0f}",
+        "repeat/risk": f"{np.mean(ranks):.2f}",
     }
     trace = json.loads((runs.RECORDS / "replay.json").read_text())
     found["replay/requests"] = f"{trace['requests']:,}"

@@ -31,9 +31,7 @@ export PYTHONPATH=$PWD/frozen
 
 run() { chunkreuse -m store.device_gib=4 wandb.mode=disabled reference_cache=reference "$@"; }
 untimed() { OMP_NUM_THREADS=1 run timing.repeats=0 "$@"; }
-kv=kv_${stages[0]/:/_}
-disk=(store=tiered store.host_gib=0 "store.path=$kv") # commands share their KV through it
-xquad=(task=xquad task.path=data/xquad.en.json task.passages=5 "${disk[@]}")
+xquad=(task=xquad task.path=data/xquad.en.json task.passages=5)
 hotpotqa=(task=hotpotqa task.path=data/hotpotqa.json task.offset=50) # DriftBlend was tuned on the first 50
 main=(task=hotpotqa task.path=data/hotpotqa.json task.limit=16 output_dir=runs/main)
 
@@ -218,7 +216,7 @@ stage_judge() {
 }
 
 stage_methods() {
-    local set=("${xquad[@]}" task.limit=32 output_dir=runs/methods)
+    local set=("${xquad[@]}" "${disk[@]}" task.limit=32 output_dir=runs/methods)
     untimed method=reposition,cacheblend,cacheblend_paper,cacheblend_lmcache,cacheblend_authors "${set[@]}"
     untimed method=epic,prophetkv,a3,random,oracle,no_context "${set[@]}"
     untimed method=prompt_cache,ape,prefix,pie,pie_conflict,pie_ignore,full,driftblend "${set[@]}"
@@ -256,7 +254,7 @@ stage_codecs() {
 }
 
 stage_timed() {
-    local set=("${xquad[@]}" task.limit=3 output_dir=runs/timed)
+    local set=("${xquad[@]}" "${disk[@]}" task.limit=3 output_dir=runs/timed)
     run method=reposition,prompt_cache,ape,pie,epic,a3,cacheblend "${set[@]}"
     run method=prophetkv method.ratio=0.15,0.25 "${set[@]}"
     run method=driftblend method.ratio=0.05,0.15 "${set[@]}"
@@ -268,6 +266,9 @@ stage_timed() {
 }
 
 for stage in "${stages[@]}"; do
+    # A stage's commands share their KV on disk. The path is part of a job's id, so it depends on the stage alone.
+    kv=kv_${stage/:/_}
+    disk=(store=tiered store.host_gib=0 "store.path=$kv")
     "stage_${stage%:*}" "${stage#*:}"
     rm -rf "$kv"
 done

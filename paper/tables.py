@@ -16,6 +16,7 @@ from chunkreuse.report.formats import Column, Table
 BY_CHUNKS, BY_EDITS = "driftblend match=chunks", "driftblend match=edits"
 UNREPAIRED = "distilled ratio=0"
 JUDGED = [("hotpotqa", "135M"), ("2wiki", "135M"), ("musique", "135M"), ("2wiki", "360M")]
+SETS = [task for task, _ in JUDGED[:3]]
 HIDDEN_KL = 0.05
 CODECS, CODED = (None, "int8", "fp8", "int4", "int2"), ("prefix", "cacheblend", BY_CHUNKS)
 CHANGES = {
@@ -42,6 +43,11 @@ def table(name: str, titles: str, rows: Sequence[Sequence[Any]]) -> Table:
 def judged(label: str) -> Records:
     """The small model's three judging sets together."""
     return [record for task, model in JUDGED[:3] for record in run("judge", label, task, model)]
+
+
+def repeated(label: str, sets: Sequence[str] = SETS) -> Records:
+    """The same sets on the 360M."""
+    return [record for task in sets for record in run("held_out/360m", label, task, "360M")]
 
 
 def changed(label: str, kinds: Sequence[str]) -> Records:
@@ -122,6 +128,18 @@ def _distilled() -> Iterator[Table]:
     yield table("distilled_speed", "case, ms, speed-up (range), FLOP limit", rows)
 
 
+def _repeat() -> Table:
+    rows = []
+    for name, sets in [*((task, [task]) for task in SETS), ("all three", SETS)]:
+        blend, ours, plain = (repeated(label, sets) for label in ("cacheblend", "distilled", UNREPAIRED))
+        shares = ratio(ours, blend), ratio(plain, blend)
+        rows.append(
+            [name, average(ours, "kl"), *shares, against_reference(ours), runs.risk_correlation(ours)]
+        )
+    titles = "data, KL, / CacheBlend, at ratio 0 / CacheBlend, F1 - full, risk against KL (Spearman)"
+    return table("repeat", titles, rows)
+
+
 def _ablation() -> Table:
     settings = [
         ("reposition", "bos", "reposition"),
@@ -199,7 +217,7 @@ def _codecs() -> Table:
 
 
 def _references() -> Table:
-    groups = "methods", "main", "judge", "edits"
+    groups = "methods", "main", "judge", "held_out/360m", "edits"
     rows = []
     for job in {
         (job.workload, job.config["model"]["name"]): job for g in groups for job in runs.jobs(g)
@@ -232,5 +250,5 @@ def _benchmark() -> Table:
 
 def tables() -> list[Table]:
     compared = [_methods("methods", "methods"), _methods("main", "main"), _speed(), *_judging()]
-    compared += _distilled()
+    compared += [*_distilled(), _repeat()]
     return [*compared, _ablation(), _hidden(), *_edits(), _codecs(), _references(), _benchmark()]

@@ -132,11 +132,11 @@ def _repeat() -> Table:
     rows = []
     for name, sets in [*((task, [task]) for task in SETS), ("all three", SETS)]:
         blend, ours, plain = (repeated(label, sets) for label in ("cacheblend", "distilled", UNREPAIRED))
-        shares = ratio(ours, blend), ratio(plain, blend)
+        shares = ratio(ours, blend), ratio(ours, repeated(BY_CHUNKS, sets)), ratio(plain, blend)
         rows.append(
             [name, average(ours, "kl"), *shares, against_reference(ours), runs.risk_correlation(ours)]
         )
-    titles = "data, KL, / CacheBlend, at ratio 0 / CacheBlend, F1 - full, risk against KL (Spearman)"
+    titles = "data, KL, / CacheBlend, / DriftBlend, at ratio 0 / CacheBlend, F1 - full, risk (Spearman)"
     return table("repeat", titles, rows)
 
 

@@ -57,19 +57,15 @@ def numbers(made: list[Table]) -> dict[str, str]:
     judged = tables.judged(tables.BY_CHUNKS)
     tested = outcome(judged[1::2], BOUND, threshold(judged[::2], BOUND, RATE))
     found |= {f"calibration/{name}": str(value) for name, value in vars(tested).items()}
-    trained = runs.training("distilled")
-    ranks = [runs.risk_correlation(run("judge", "distilled", task)).mean for task in tables.SETS]
-    found |= {
-        "distilled/steps": str(trained["steps"]),
-        "distilled/minutes": f"{trained['seconds'] / 60:.0f}",
-        "distilled/risk": f"{np.mean(ranks):.2f}",
-        "distilled/kib": shown(runs.stored_kib(run("judge", "distilled", "hotpotqa"))),
-    }
-    ranks = [runs.risk_correlation(tables.repeated("distilled", [task])).mean for task in tables.SETS]
-    found |= {
-        "repeat/minutes": f"{runs.training('distilled', '360m')['seconds'] / 60:.0f}",
-        "repeat/risk": f"{np.mean(ranks):.2f}",
-    }
+    for name, model in ("distilled", "135M"), ("repeat", "360M"):
+        trained = runs.training("distilled", model.lower())
+        ranks = [runs.risk_correlation(tables.judged("distilled", model, [task])) for task in tables.SETS]
+        found |= {
+            f"{name}/steps": str(trained["steps"]),
+            f"{name}/minutes": f"{trained['seconds'] / 60:.0f}",
+            f"{name}/risk": f"{np.mean([rank.mean for rank in ranks]):.2f}",
+        }
+    found["distilled/kib"] = shown(runs.stored_kib(run("judge", "distilled", "hotpotqa")))
     trace = json.loads((runs.RECORDS / "replay.json").read_text())
     found["replay/requests"] = f"{trace['requests']:,}"
     for size, each in zip(("small", "large", "whole"), trace["rates"], strict=True):

@@ -44,7 +44,7 @@ def run(group: str, label: str, task: str = "", model: str = "135M") -> Records:
     return job.records
 
 
-def training(method: str, model: str = "135m") -> dict[str, Any]:
+def training(method: str, model: str) -> dict[str, Any]:
     return json.loads((RECORDS / "training" / model / f"{method}.json").read_text())["training"]
 
 

@@ -15,8 +15,8 @@ from chunkreuse.report.formats import Column, Table
 
 BY_CHUNKS, BY_EDITS = "driftblend match=chunks", "driftblend match=edits"
 UNREPAIRED = "distilled ratio=0"
-JUDGED = [("hotpotqa", "135M"), ("2wiki", "135M"), ("musique", "135M"), ("2wiki", "360M")]
-SETS = [task for task, _ in JUDGED[:3]]
+SETS, HELD_OUT = ("hotpotqa", "2wiki", "musique"), {"135M": "judge", "360M": "held_out/360m"}
+JUDGED = [*((task, "135M") for task in SETS), ("2wiki", "360M")]
 HIDDEN_KL = 0.05
 CODECS, CODED = (None, "int8", "fp8", "int4", "int2"), ("prefix", "cacheblend", BY_CHUNKS)
 CHANGES = {
@@ -40,14 +40,15 @@ def table(name: str, titles: str, rows: Sequence[Sequence[Any]]) -> Table:
     return Table(name, name, "", columns, rows)
 
 
-def judged(label: str) -> Records:
-    """The small model's three judging sets together."""
-    return [record for task, model in JUDGED[:3] for record in run("judge", label, task, model)]
+def judged(label: str, model: str = "135M", sets: Sequence[str] = SETS) -> Records:
+    return [record for task in sets for record in run(HELD_OUT[model], label, task, model)]
 
 
-def repeated(label: str, sets: Sequence[str] = SETS) -> Records:
-    """The same sets on the 360M."""
-    return [record for task in sets for record in run("held_out/360m", label, task, "360M")]
+def _by_set(model: str) -> dict[str, list[Records]]:
+    """CacheBlend, DriftBlend, and distilled at its two ratios."""
+    labels = "cacheblend", BY_CHUNKS, "distilled", UNREPAIRED
+    parts: dict[str, Sequence[str]] = {**{task: [task] for task in SETS}, "all three": SETS}
+    return {name: [judged(label, model, sets) for label in labels] for name, sets in parts.items()}
 
 
 def changed(label: str, kinds: Sequence[str]) -> Records:
@@ -108,9 +109,7 @@ def _judging() -> Iterator[Table]:
 
 
 def _distilled() -> Iterator[Table]:
-    labels = "cacheblend", BY_CHUNKS, "distilled", UNREPAIRED
-    sets = {task: [run("judge", label, task, model) for label in labels] for task, model in JUDGED[:3]}
-    sets["all three"] = [judged(label) for label in labels]
+    sets = _by_set("135M")
     shares = [
         [name, average(ours, "kl"), ratio(ours, blend), ratio(ours, drift), ratio(plain, blend)]
         for name, (blend, drift, ours, plain) in sets.items()
@@ -130,9 +129,8 @@ def _distilled() -> Iterator[Table]:
 
 def _repeat() -> Table:
     rows = []
-    for name, sets in [*((task, [task]) for task in SETS), ("all three", SETS)]:
-        blend, ours, plain = (repeated(label, sets) for label in ("cacheblend", "distilled", UNREPAIRED))
-        shares = ratio(ours, blend), ratio(ours, repeated(BY_CHUNKS, sets)), ratio(plain, blend)
+    for name, (blend, drift, ours, plain) in _by_set("360M").items():
+        shares = ratio(ours, blend), ratio(ours, drift), ratio(plain, blend)
         rows.append(
             [name, average(ours, "kl"), *shares, against_reference(ours), runs.risk_correlation(ours)]
         )
@@ -217,7 +215,7 @@ def _codecs() -> Table:
 
 
 def _references() -> Table:
-    groups = "methods", "main", "judge", "held_out/360m", "edits"
+    groups = "methods", "main", *HELD_OUT.values(), "edits"
     rows = []
     for job in {
         (job.workload, job.config["model"]["name"]): job for g in groups for job in runs.jobs(g)

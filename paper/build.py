@@ -18,7 +18,7 @@ import tables
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
-from runs import difference, mean, ratio, run, speedup
+from runs import difference, mean, ratio, run
 
 from chunkreuse.experiment.calibration import outcome, threshold
 from chunkreuse.metrics.intervals import Estimate
@@ -49,11 +49,14 @@ def numbers(made: list[Table]) -> dict[str, str]:
                 found[f"{table.name}/{name}/{index}"] = shown(cell)
                 if isinstance(cell, Estimate):
                     found[f"{table.name}/{name}/{index}/mean"] = shown(cell.mean)
-    masked, causal = run("methods", "cacheblend_authors"), run("methods", "cacheblend")
+    masked, causal = (tables.judged(label, "360M") for label in ("cacheblend_authors", "cacheblend"))
     found |= {
         "mask/kl": shown(ratio(masked, causal)),
         "mask/score": shown(difference(masked, causal, "score")),
     }
+    found["shift/kl"] = shown(
+        ratio(tables.judged("agentkvshift", "360M"), tables.judged("Unshifted", "360M"))
+    )
     judged = tables.judged(tables.BY_CHUNKS)
     tested = outcome(judged[1::2], BOUND, threshold(judged[::2], BOUND, RATE))
     found |= {f"calibration/{name}": str(value) for name, value in vars(tested).items()}
@@ -76,33 +79,6 @@ def numbers(made: list[Table]) -> dict[str, str]:
     return found | {
         f"benchmark/{row['case']}": f"{row['speedup']['median']:.3g}" for row in tables.benchmark()
     }
-
-
-def tradeoff() -> Figure:
-    figure = Figure(figsize=(8.6, 3.5), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, group, cost, title in zip(
-        panels,
-        ("timed", "methods"),
-        ("ttft_ms", "flops"),
-        ("Measured speed-up", "Speed-up by FLOPs"),
-        strict=True,
-    ):
-        for index, job in enumerate(sorted(runs.jobs("timed"), key=lambda job: job.label)):
-            x, y = speedup(run(group, job.label), cost), mean(run("methods", job.label), "kl")
-            assert y is not None
-            names = sorted({other.label.split()[0] for other in runs.jobs("timed")})
-            colour, marker = f"C{names.index(job.label.split()[0])}", "osD^vP<>Xp*"[index]
-            axes.errorbar(
-                x.mean, y.mean, _bars(y), _bars(x), fmt=marker, color=colour, lw=0.8, label=job.label
-            )
-        axes.set(xscale="log", yscale="log", xlabel=title, xticks=[1, 2, 3, 5, 10, 20])
-        _plain(axes)
-    panels[0].set_ylabel(KL)
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=9
-    )
-    return figure
 
 
 def codecs() -> Figure:
@@ -152,7 +128,7 @@ def main() -> None:
         for key in sorted(set(re.findall(r"\\n\{([^}]+)\}", paper)))
     )
     (OUT / "numbers.tex").write_text("\n".join(lines) + "\n", "utf-8")
-    (OUT / "tradeoff.pdf").write_bytes(render(tradeoff(), "pdf"))
+    (OUT / "rivals.pdf").write_bytes(render(rivals.every_rival(), "pdf"))
     for name, draw in {
         "codecs": codecs,
         "rivals": rivals.every_rival,

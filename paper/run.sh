@@ -2,7 +2,7 @@
 # Reruns the paper's experiments. Each stage replaces its part of paper/records; run it again to resume.
 # Usage: paper/run.sh DATA [WORK [STAGE...]]. paper/README.md lists the stages, and the files that DATA holds.
 set -euo pipefail
-all=(tuning {distilled,rivals}:{135m,360m} apart judge methods edits codecs timed
+all=(tuning {distilled,rivals}:{135m,360m} apart judge edits codecs timed
     {held_out,trained}:{135m,360m} large agent ruler replay stream speed)
 data=$(realpath -e "${1:?usage: paper/run.sh DATA [WORK [STAGE...]]}")
 paper=$(realpath "$(dirname "$0")")
@@ -31,9 +31,7 @@ export PYTHONPATH=$PWD/frozen
 
 run() { chunkreuse -m store.device_gib=4 wandb.mode=disabled reference_cache=reference "$@"; }
 untimed() { OMP_NUM_THREADS=1 run timing.repeats=0 "$@"; }
-xquad=(task=xquad task.path=data/xquad.en.json task.passages=5)
 hotpotqa=(task=hotpotqa task.path=data/hotpotqa.json task.offset=50) # DriftBlend was tuned on the first 50
-main=(task=hotpotqa task.path=data/hotpotqa.json task.limit=16 output_dir=runs/main)
 
 # texts.jsonl stays behind: it holds the data sets' text.
 keep() {
@@ -99,7 +97,7 @@ every_method() {
     untimed method=distilled method.ratio=0.15,0 "method.weights=$weights" "${set[@]}"
     untimed method=cacheblend,prophetkv,infoflow,epic,a3,kvshare,agentkvshift,reposition,cacheclip "${set[@]}"
     untimed method=cacheblend_paper,cacheblend_lmcache,cacheblend_authors,random,oracle,no_context,full "${set[@]}"
-    untimed method=prefix,pie,pie_conflict,pie_ignore,llamacpp,prompt_cache,ape "${set[@]}"
+    untimed method=prefix,prefix_hosted,pie,pie_conflict,pie_ignore,llamacpp,prompt_cache,ape "${set[@]}"
     # On these tasks `auto` would also match by chunks, after one more warm-up.
     untimed method=driftblend,driftblend_uncorrected method.match=chunks "${set[@]}"
     untimed method=infoflow 'method.layers=[22,23,24,25]' "${set[@]}"
@@ -110,6 +108,7 @@ every_method() {
     set+=(method.encode_after=background)
     untimed method=cacheblend,kvshare,a3 method.ratio=0.22 "${set[@]}"
     untimed method=prophetkv,infoflow,agentkvshift method.ratio=0.18 "${set[@]}"
+    [ "$1" = 135m ] || set+=(method.ratio=0.25) # a smaller guide saves FLOPs, so CacheClip marks more
     untimed method=epic,reposition,cacheclip method.k=32 "${set[@]}"
 }
 
@@ -135,7 +134,7 @@ stage_large() {
         "${disk[@]}" output_dir=runs/large)
     untimed method=cacheblend,no_context,prefix,pie,prompt_cache "${set[@]}"
     untimed method=driftblend method.match=chunks "${set[@]}"
-    untimed method=infoflow method.encode_after=background method.ratio=0.18 "${set[@]}"
+    untimed method=infoflow,epic method.encode_after=background method.ratio=0.18 method.k=32 "${set[@]}"
     keep large
 }
 
@@ -184,13 +183,7 @@ stage_speed() {
 judge() {
     local set=("$@" task.limit=50 output_dir=runs/judge)
     untimed method=cacheblend,prophetkv "${set[@]}"
-    # On these tasks `auto` would also match by chunks, after one more warm-up.
     untimed method=driftblend method.match=chunks "${set[@]}"
-}
-
-judge_small() {
-    judge "$@"
-    local set=("$@" task.limit=50 output_dir=runs/judge)
     untimed method=distilled method.ratio=0.15,0 "${set[@]}"
     untimed method=agentkvshift,kvshare,infoflow,reposition,epic,a3,llamacpp,cacheclip "${set[@]}"
     untimed method=prompt_cache,ape,pie "${set[@]}"
@@ -208,23 +201,10 @@ judge_small() {
 }
 
 stage_judge() {
-    judge_small task=hotpotqa task.path=data/hotpotqa.json task.offset=50 task.passages=6
-    judge_small task=2wiki task.path=data/2wiki.json task.passages=6
-    judge_small task=musique task.path=data/musique.jsonl task.passages=4
-    judge task=2wiki task.path=data/2wiki.json task.passages=4 model=smollm2-360m
+    judge task=hotpotqa task.path=data/hotpotqa.json task.offset=50 task.passages=6
+    judge task=2wiki task.path=data/2wiki.json task.passages=6
+    judge task=musique task.path=data/musique.jsonl task.passages=4
     keep judge
-}
-
-stage_methods() {
-    local set=("${xquad[@]}" "${disk[@]}" task.limit=32 output_dir=runs/methods)
-    untimed method=reposition,cacheblend,cacheblend_paper,cacheblend_lmcache,cacheblend_authors "${set[@]}"
-    untimed method=epic,prophetkv,a3,random,oracle,no_context "${set[@]}"
-    untimed method=prompt_cache,ape,prefix,pie,pie_conflict,pie_ignore,full,driftblend "${set[@]}"
-    untimed method=reposition method.encode_after=prefix,background "${set[@]}"
-    untimed method=driftblend_uncorrected "${set[@]}"
-    untimed method=prophetkv method.ratio=0.25 "${set[@]}"
-    untimed method=driftblend method.ratio=0.05 "${set[@]}"
-    keep methods
 }
 
 stage_edits() {
@@ -254,15 +234,9 @@ stage_codecs() {
 }
 
 stage_timed() {
-    local set=("${xquad[@]}" "${disk[@]}" task.limit=3 output_dir=runs/timed)
-    run method=reposition,prompt_cache,ape,pie,epic,a3,cacheblend "${set[@]}"
-    run method=prophetkv method.ratio=0.15,0.25 "${set[@]}"
-    run method=driftblend method.ratio=0.05,0.15 "${set[@]}"
-    run method=prefix,prompt_cache,cacheblend,pie "${main[@]}"
-    untimed method=reposition "${main[@]}"
     chunkreuse-benchmark --repeats 7 --json runs/benchmark.json
     chunkreuse-benchmark --cases distilled driftblend reposition --ratio 0.15 0 --repeats 10 --json runs/benchmark_distilled.json
-    keep timed main benchmark.json benchmark_distilled.json
+    keep benchmark.json benchmark_distilled.json
 }
 
 for stage in "${stages[@]}"; do

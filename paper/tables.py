@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from runs import Records, against_reference, average, column, difference, mean, 
 
 from chunkreuse.metrics.intervals import mean_interval
 from chunkreuse.report.formats import Column, Table
+from chunkreuse.report.names import PLAIN, renamed
 
 BY_CHUNKS, BY_EDITS = "driftblend match=chunks", "driftblend match=edits"
 UNREPAIRED = "distilled ratio=0"
 SETS, HELD_OUT = ("hotpotqa", "2wiki", "musique"), {"135M": "judge", "360M": "held_out/360m"}
-JUDGED = [*((task, "135M") for task in SETS), ("2wiki", "360M")]
+BACKGROUND = " encode_after=background"
+PARTS: dict[str, Sequence[str]] = {**{task: [task] for task in SETS}, "all three": SETS}
 HIDDEN_KL = 0.05
 CODECS, CODED = (None, "int8", "fp8", "int4", "int2"), ("prefix", "cacheblend", BY_CHUNKS)
 CHANGES = {
@@ -44,11 +46,24 @@ def judged(label: str, model: str = "135M", sets: Sequence[str] = SETS) -> Recor
     return [record for task in sets for record in run(HELD_OUT[model], label, task, model)]
 
 
+def labels(model: str) -> set[str]:
+    return {runs.label_of(job) for job in runs.jobs(HELD_OUT[model])}
+
+
+def closest_first(chosen: Iterable[str], model: str) -> dict[str, Records]:
+    found = {label: judged(label, model) for label in sorted(chosen)}
+    return dict(sorted(found.items(), key=lambda pair: sum(column(pair[1], "kl"))))
+
+
+def printed(label: str) -> str:
+    names = {**PLAIN, "Unshifted": "AgentKVShift, no shift"}
+    return renamed(label.replace(" match=chunks", "").replace(BACKGROUND, ""), names)
+
+
 def _by_set(model: str) -> dict[str, list[Records]]:
     """CacheBlend, DriftBlend, and distilled at its two ratios."""
-    labels = "cacheblend", BY_CHUNKS, "distilled", UNREPAIRED
-    parts: dict[str, Sequence[str]] = {**{task: [task] for task in SETS}, "all three": SETS}
-    return {name: [judged(label, model, sets) for label in labels] for name, sets in parts.items()}
+    four = "cacheblend", BY_CHUNKS, "distilled", UNREPAIRED
+    return {name: [judged(label, model, sets) for label in four] for name, sets in PARTS.items()}
 
 
 def changed(label: str, kinds: Sequence[str]) -> Records:
@@ -62,50 +77,29 @@ def by_codec(label: str) -> dict[str | None, Records]:
     return {codec: [r for each, records in own if each == codec for r in records] for codec in CODECS}
 
 
-def _methods(name: str, group: str) -> Table:
-    plain = sorted(
-        (job for job in runs.jobs(group) if "=" not in job.label),
-        key=lambda j: -np.mean(column(j.records, "kl")),
-    )
+def _methods() -> Table:
+    timeable = {runs.label_of(job): job.summary["method"]["timeable"] for job in runs.jobs(HELD_OUT["360M"])}
+    trained = {run["name"] + BACKGROUND for run in runs.trainings("training/360m")}
+    defaults = (x for x in timeable if "=" not in x.replace(" match=chunks", "") or x in trained)
     rows = []
-    for job in plain[::-1]:
-        records, kl = job.records, column(job.records, "kl")
-        flops = speedup(records, "flops").mean if job.summary["method"]["timeable"] else None
-        spread = [mean(records, "kl") if max(kl) > 1e-6 else float(np.mean(kl)), float(np.median(kl))]
-        rows.append(
-            [job.label, *spread, average(records, "top1_agreement"), against_reference(records), flops]
-        )
-    return table(name, "method, KL, median, top-1, F1 - full, FLOP speed-up", rows)
+    for label, records in closest_first(defaults, "360M").items():
+        kl = column(records, "kl")
+        spread = mean(records, "kl") if max(kl) > 1e-6 else float(np.mean(kl)), float(np.median(kl))
+        scores = average(records, "top1_agreement"), against_reference(records)
+        flops = speedup(records, "flops").mean if timeable[label] else None
+        rows.append([printed(label), *spread, *scores, flops])
+    return table("methods", "method, KL, median, top-1, F1 - full, FLOP speed-up", rows)
 
 
-def _speed() -> Table:
-    rows: list[list[Any]] = []
-    for job in runs.jobs("timed"):
-        every = run("methods", job.label)
-        rows.append(
-            [job.label, mean(every, "kl"), speedup(job.records, "ttft_ms"), speedup(every, "flops").mean]
-        )
-    return table(
-        "speed", "method, KL, measured speed-up, FLOP speed-up", sorted(rows, key=lambda row: row[3])
-    )
-
-
-def _judging() -> Iterator[Table]:
-    labels = "cacheblend", "prophetkv", BY_CHUNKS
-    sets = {
-        f"{task} {model}": [run("judge", label, task, model) for label in labels] for task, model in JUDGED
-    }
-    sets["all three 135M"] = [judged(label) for label in labels]
-    divergence = [
-        [name, *(average(r, "kl") for r in (blend, prophet, ours)), ratio(ours, blend), ratio(ours, prophet)]
-        for name, (blend, prophet, ours) in sets.items()
-    ]
-    yield table("judge", "data, CacheBlend, ProphetKV, DriftBlend, / CacheBlend, / ProphetKV", divergence)
-    accuracy = [
-        [name, *(difference(ours, other, "score") for other in (blend, prophet)), runs.risk_correlation(ours)]
-        for name, (blend, prophet, ours) in sets.items()
-    ]
-    yield table("accuracy", "data, F1 - CacheBlend, F1 - ProphetKV, risk against KL (Spearman)", accuracy)
+def _judging() -> Table:
+    rows = []
+    for model in HELD_OUT:
+        for name, sets in PARTS.items():
+            blend, prophet, ours = (judged(x, model, sets) for x in ("cacheblend", "prophetkv", BY_CHUNKS))
+            shares = ratio(ours, blend), ratio(ours, prophet)
+            others = difference(ours, blend, "score"), runs.risk_correlation(ours)
+            rows.append([f"{name} {model}", average(ours, "kl"), *shares, *others])
+    return table("judge", "data, KL, / CacheBlend, / ProphetKV, F1 - CacheBlend, risk (Spearman)", rows)
 
 
 def _distilled() -> Iterator[Table]:
@@ -145,24 +139,27 @@ def _ablation() -> Table:
         ("reposition", "background", "reposition encode_after=background"),
         ("cacheblend", "bos", "cacheblend"),
         ("prophetkv", "bos", "prophetkv"),
-        ("driftblend_uncorrected", "background", "driftblend_uncorrected"),
-        ("driftblend", "background", "driftblend"),
+        ("driftblend_uncorrected", "background", "driftblend_uncorrected match=chunks"),
+        ("driftblend", "background", BY_CHUNKS),
     ]
     rows: list[list[Any]] = []
     for index, (name, after, label) in enumerate(settings):
-        records = run("methods", label)
-        step = None if after == "bos" else ratio(records, run("methods", settings[index - 1][2]))
-        rows.append([name, after, mean(records, "kl"), float(np.median(column(records, "kl"))), step])
+        records = judged(label, "360M")
+        step = None if after == "bos" else ratio(records, judged(settings[index - 1][2], "360M"))
+        rows.append(
+            [printed(name), after, mean(records, "kl"), float(np.median(column(records, "kl"))), step]
+        )
     return table("ablation", "method, stored after, KL, median, / row above", rows)
 
 
 def _hidden() -> Table:
     rows = []
     for label in "cacheblend", "prophetkv", BY_CHUNKS:
-        equal = [record for record in judged(label) if record["score"] == record["reference_score"]]
+        records = judged(label, "360M")
+        equal = [record for record in records if record["score"] == record["reference_score"]]
         far = mean_interval([record["kl"] > HIDDEN_KL for record in equal])
         other = mean_interval([1 - record["same_answer"] for record in equal])
-        rows.append([label.split()[0], against_reference(judged(label)), len(equal), far, other])
+        rows.append([printed(label), against_reference(records), len(equal), far, other])
     return table("hidden", f"method, F1 - full, equal F1, of those: KL > {HIDDEN_KL}, another answer", rows)
 
 
@@ -215,7 +212,7 @@ def _codecs() -> Table:
 
 
 def _references() -> Table:
-    groups = "methods", "main", *HELD_OUT.values(), "edits"
+    groups = *HELD_OUT.values(), "edits"
     rows = []
     for job in {
         (job.workload, job.config["model"]["name"]): job for g in groups for job in runs.jobs(g)
@@ -247,6 +244,5 @@ def _benchmark() -> Table:
 
 
 def tables() -> list[Table]:
-    compared = [_methods("methods", "methods"), _methods("main", "main"), _speed(), *_judging()]
-    compared += [*_distilled(), _repeat()]
+    compared = [_methods(), _judging(), *_distilled(), _repeat()]
     return [*compared, _ablation(), _hidden(), *_edits(), _codecs(), _references(), _benchmark()]

@@ -128,14 +128,15 @@ def main() -> None:
         for key in sorted(set(re.findall(r"\\n\{([^}]+)\}", paper)))
     )
     (OUT / "numbers.tex").write_text("\n".join(lines) + "\n", "utf-8")
-    (OUT / "rivals.pdf").write_bytes(render(rivals.every_rival(), "pdf"))
-    for name, draw in {
-        "codecs": codecs,
-        "rivals": rivals.every_rival,
-        "headline": rivals.headline,
-        "validation": rivals.validation,
-    }.items():
-        (DOCS / f"{name}.png").write_bytes(render(draw(), "png"))
+    figures = {
+        "codecs": codecs(),
+        "rivals": rivals.every_rival(),
+        "headline": rivals.headline(),
+        "validation": rivals.validation(),
+    }
+    for name, figure in figures.items():
+        (DOCS / f"{name}.png").write_bytes(render(figure, "png"))
+    (OUT / "rivals.pdf").write_bytes(render(figures["rivals"], "pdf"))
 
     marked = {table.name: f"\n\n{as_markdown(table).strip()}\n\n" for table in made}
     for page in [HERE.parent / "README.md", *DOCS.glob("*.md")]:

@@ -55,9 +55,14 @@ def closest_first(chosen: Iterable[str], model: str) -> dict[str, Records]:
     return dict(sorted(found.items(), key=lambda pair: sum(column(pair[1], "kl"))))
 
 
+def _short(label: str) -> str:
+    """On retrieval tasks, matching by chunks is what the default does."""
+    return label.replace(" match=chunks", "")
+
+
 def printed(label: str) -> str:
     names = {**PLAIN, "Unshifted": "AgentKVShift, no shift"}
-    return renamed(label.replace(" match=chunks", "").replace(BACKGROUND, ""), names)
+    return renamed(_short(label).replace(BACKGROUND, ""), names)
 
 
 def _by_set(model: str) -> dict[str, list[Records]]:
@@ -80,7 +85,7 @@ def by_codec(label: str) -> dict[str | None, Records]:
 def _methods() -> Table:
     timeable = {runs.label_of(job): job.summary["method"]["timeable"] for job in runs.jobs(HELD_OUT["360M"])}
     trained = {run["name"] + BACKGROUND for run in runs.trainings("training/360m")}
-    defaults = (x for x in timeable if "=" not in x.replace(" match=chunks", "") or x in trained)
+    defaults = (x for x in timeable if "=" not in _short(x) or x in trained)
     rows = []
     for label, records in closest_first(defaults, "360M").items():
         kl = column(records, "kl")
@@ -136,7 +141,7 @@ def _ablation() -> Table:
     settings = [
         ("reposition", "bos", "reposition"),
         ("reposition", "prefix", "reposition encode_after=prefix"),
-        ("reposition", "background", "reposition encode_after=background"),
+        ("reposition", "background", "reposition" + BACKGROUND),
         ("cacheblend", "bos", "cacheblend"),
         ("prophetkv", "bos", "prophetkv"),
         ("driftblend_uncorrected", "background", "driftblend_uncorrected match=chunks"),

@@ -57,6 +57,11 @@ def numbers(made: list[Table]) -> dict[str, str]:
     found["shift/kl"] = shown(
         ratio(tables.judged("agentkvshift", "360M"), tables.judged("Unshifted", "360M"))
     )
+    inside = ["instruction_edited", "record_edited", "source_replaced"]
+    for name, kinds in ("inside", inside), ("front", ["tool_removed_front"]):
+        found[f"replaced/{name}"] = shown(mean(tables.changed("pie", kinds), "kl"))
+    for label in tables.ON_AGENTS:
+        found[f"agent/{label.split()[0]}"] = shown(runs.against_reference(run("agent", label)))
     judged = tables.judged(tables.BY_CHUNKS)
     tested = outcome(judged[1::2], BOUND, threshold(judged[::2], BOUND, RATE))
     found |= {f"calibration/{name}": str(value) for name, value in vars(tested).items()}

@@ -208,28 +208,19 @@ stage_judge() {
 }
 
 stage_edits() {
-    local agent=(task=agent_edit task.limit=38 "${disk[@]}" output_dir=runs/edits)
-    local code=(task=code_edit task.path=data/crosscodeeval.jsonl task.max_tokens=600 task.max_new_tokens=24
+    local set=(task=code_edit task.path=data/crosscodeeval.jsonl task.max_tokens=600 task.max_new_tokens=24
         task.limit=16 "${disk[@]}" output_dir=runs/edits)
-    untimed method=prefix,pie,cacheblend "${agent[@]}"
-    untimed method=driftblend method.match=edits "${agent[@]}"
-    untimed method=pie "${code[@]}"
-    untimed method=driftblend method.match=edits "${code[@]}"
+    untimed method=pie "${set[@]}"
+    untimed method=driftblend method.match=edits "${set[@]}"
     keep edits
 }
 
-codecs() {
-    local set=(task=hotpotqa task.path=data/hotpotqa.json task.passages=6 "$@"
-        store.codec=null,fp8,int8,int4,int2 output_dir=runs/codecs)
+stage_codecs() {
+    local set=("${hotpotqa[@]}" task.passages=6 task.limit=50 store.codec=null,fp8,int8,int4,int2 output_dir=runs/codecs)
     untimed method=driftblend method.match=chunks "${set[@]}"
     untimed method=cacheblend "${set[@]}"
     # The same requests, after a history that is a prefix of them: the codec's error alone.
     untimed method=prefix task.history=same "${set[@]}"
-}
-
-stage_codecs() {
-    codecs task.offset=50 task.limit=24
-    codecs task.offset=74 task.limit=26
     keep codecs
 }
 

@@ -21,6 +21,7 @@ BACKGROUND = " encode_after=background"
 PARTS: dict[str, Sequence[str]] = {**{task: [task] for task in SETS}, "all three": SETS}
 HIDDEN_KL = 0.05
 CODECS, CODED = (None, "int8", "fp8", "int4", "int2"), ("prefix", "cacheblend", BY_CHUNKS)
+ON_AGENTS = "pie", "cacheblend", BY_EDITS
 CHANGES = {
     "value replaced": ["instruction_edited", "record_edited", "source_replaced", "tool_removed_front"],
     "later text depends on it": ["instruction_referenced", "record_referenced", "source_answer_kept"],
@@ -72,7 +73,7 @@ def _by_set(model: str) -> dict[str, list[Records]]:
 
 
 def changed(label: str, kinds: Sequence[str]) -> Records:
-    return [record for record in run("edits", label, "agent_edit") if record["kind"] in kinds]
+    return [record for record in run("agent", label) if record["kind"] in kinds]
 
 
 def by_codec(label: str) -> dict[str | None, Records]:
@@ -170,29 +171,30 @@ def _hidden() -> Table:
 
 def _edits() -> Iterator[Table]:
     rows: list[list[Any]] = []
-    for task in "agent_edit", "code_edit":
-        pie, ours = (run("edits", label, task) for label in ("pie", BY_EDITS))
+    for task, group in ("agent_edit", "agent"), ("code_edit", "edits"):
+        pie, ours = (run(group, label) for label in ("pie", BY_EDITS))
         rows.append([task, len(pie), mean(pie, "kl"), mean(ours, "kl"), ratio(ours, pie)])
     yield table("edits", "task, examples, PIE, DriftBlend, / PIE", rows)
     rows = []
     for change, kinds in CHANGES.items():
-        for label in "pie", "cacheblend", BY_EDITS:
+        for label in ON_AGENTS:
             # Rounded, so that an exact method shows 0 and not its rounding error.
             records = [
                 record | {name: round(record[name], 4) for name in ("kl", "leak") if record[name]}
                 for record in changed(label, kinds)
             ]
-            figures = [average(records, "kl"), average(records, "same_answer"), mean(records, "leak")]
-            rows.append([change if label == "pie" else "", label.split()[0], len(records), *figures])
-    yield table("changes", "change, method, n, KL, same answer, leak", rows)
+            answers = average(records, "same_answer"), average(records, "stale")
+            figures = [average(records, "kl"), *answers, mean(records, "leak")]
+            rows.append([change if label == "pie" else "", printed(label.split()[0]), len(records), *figures])
+    yield table("changes", "change, method, n, KL, same answer, stale, leak", rows)
     rows = []
     every = [kind for kinds in CHANGES.values() for kind in kinds]
     for kinds in [*([kind] for kind in every), every]:
-        three = [changed(label, kinds) for label in ("prefix", "pie", "cacheblend")]
+        four = [changed(label, kinds) for label in ("prefix", *ON_AGENTS)]
         right, stale, leak, cost = (
-            [average(records, name) for records in three] for name in ("correct", "stale", "leak", "cost")
+            [average(records, name) for records in four] for name in ("correct", "stale", "leak", "cost")
         )
-        shares = [average(records, "token_layer_share") for records in three]
+        shares = [average(records, "token_layer_share") for records in four]
         shown = map(_slashed, (right, stale, leak, shares, cost), (".2g", ".2g", "z.2f", ".0%", ".0f"))
         rows.append([kinds[0] if len(kinds) == 1 else "all", *shown])
     yield table("kinds", "kind, right, stale, leak, token-layers computed, cost", rows)
@@ -217,7 +219,7 @@ def _codecs() -> Table:
 
 
 def _references() -> Table:
-    groups = *HELD_OUT.values(), "edits"
+    groups = *HELD_OUT.values(), "agent", "edits"
     rows = []
     for job in {
         (job.workload, job.config["model"]["name"]): job for g in groups for job in runs.jobs(g)

@@ -77,10 +77,8 @@ def changed(label: str, kinds: Sequence[str]) -> Records:
 
 
 def by_codec(label: str) -> dict[str | None, Records]:
-    """Each codec's two parts, end to end."""
-    jobs = sorted(runs.jobs("codecs"), key=lambda job: job.config["task"]["offset"])
-    own = [(job.config["store"]["codec"], job.records) for job in jobs if job.label == label]
-    return {codec: [r for each, records in own if each == codec for r in records] for codec in CODECS}
+    own = {job.config["store"]["codec"]: job.records for job in runs.jobs("codecs") if job.label == label}
+    return {codec: own[codec] for codec in CODECS}
 
 
 def _methods() -> Table:

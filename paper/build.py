@@ -57,8 +57,7 @@ def numbers(made: list[Table]) -> dict[str, str]:
     found["shift/kl"] = shown(
         ratio(tables.judged("agentkvshift", "360M"), tables.judged("Unshifted", "360M"))
     )
-    inside = ["instruction_edited", "record_edited", "source_replaced"]
-    for name, kinds in ("inside", inside), ("front", ["tool_removed_front"]):
+    for name, kinds in tables.REPLACED.items():
         found[f"replaced/{name}"] = shown(mean(tables.changed("pie", kinds), "kl"))
     for label in tables.ON_AGENTS:
         found[f"agent/{label.split()[0]}"] = shown(runs.against_reference(run("agent", label)))

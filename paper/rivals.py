@@ -9,7 +9,18 @@ from typing import Any
 import runs
 from matplotlib.figure import Figure
 from runs import Records, against_reference, column, mean, ratio, speedup
-from tables import BACKGROUND, BY_CHUNKS, HELD_OUT, UNREPAIRED, closest_first, judged, labels, printed, table
+from tables import (
+    BACKGROUND,
+    BY_CHUNKS,
+    HELD_OUT,
+    UNREPAIRED,
+    closest_first,
+    judged,
+    labels,
+    method_name,
+    printed,
+    table,
+)
 
 from chunkreuse.experiment.records import group
 from chunkreuse.metrics.intervals import Estimate
@@ -85,10 +96,10 @@ def every_rival() -> Figure:
 
 def _against_flops(panels: Mapping[str, Mapping[str, Records]]) -> Figure:
     figure, grid = drawing.grid(len(panels), 6.5, 3, 3.3, sharex=True, sharey=True)
-    names = sorted({_series(label) for panel in panels.values() for label in panel})
+    names = sorted({method_name(label) for panel in panels.values() for label in panel})
     legend: drawing.Legend = {}
     for axes, (title, panel) in zip(grid, panels.items(), strict=True):
-        for name, alike in group(panel.items(), lambda pair: _series(pair[0])).items():
+        for name, alike in group(panel.items(), lambda pair: method_name(pair[0])).items():
             dots = [
                 drawing.Dot(speedup(found, "flops"), kl) for _, found in alike if (kl := mean(found, "kl"))
             ]
@@ -100,10 +111,6 @@ def _against_flops(panels: Mapping[str, Mapping[str, Records]]) -> Figure:
     for axis in grid[0].xaxis, grid[0].yaxis:
         drawing.log_ticks(axis)
     return drawing.finish(figure, legend)
-
-
-def _series(label: str) -> str:
-    return printed(label.split()[0])
 
 
 def validation() -> Figure:

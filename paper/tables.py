@@ -22,8 +22,12 @@ PARTS: dict[str, Sequence[str]] = {**{task: [task] for task in SETS}, "all three
 HIDDEN_KL = 0.05
 CODECS, CODED = (None, "int8", "fp8", "int4", "int2"), ("prefix", "cacheblend", BY_CHUNKS)
 ON_AGENTS = "pie", "cacheblend", BY_EDITS
+REPLACED = {
+    "inside": ["instruction_edited", "record_edited", "source_replaced"],
+    "front": ["tool_removed_front"],
+}
 CHANGES = {
-    "value replaced": ["instruction_edited", "record_edited", "source_replaced", "tool_removed_front"],
+    "value replaced": [kind for kinds in REPLACED.values() for kind in kinds],
     "later text depends on it": ["instruction_referenced", "record_referenced", "source_answer_kept"],
     "history shortened": ["result_truncated", "result_pruned", "compacted"],
     "change appended": [
@@ -64,6 +68,10 @@ def _short(label: str) -> str:
 def printed(label: str) -> str:
     names = {**PLAIN, "Unshifted": "AgentKVShift, no shift"}
     return renamed(_short(label).replace(BACKGROUND, ""), names)
+
+
+def method_name(label: str) -> str:
+    return printed(label.split()[0])
 
 
 def _by_set(model: str) -> dict[str, list[Records]]:
@@ -183,7 +191,7 @@ def _edits() -> Iterator[Table]:
             ]
             answers = average(records, "same_answer"), average(records, "stale")
             figures = [average(records, "kl"), *answers, mean(records, "leak")]
-            rows.append([change if label == "pie" else "", printed(label.split()[0]), len(records), *figures])
+            rows.append([change if label == "pie" else "", method_name(label), len(records), *figures])
     yield table("changes", "change, method, n, KL, same answer, stale, leak", rows)
     rows = []
     every = [kind for kinds in CHANGES.values() for kind in kinds]
@@ -204,12 +212,13 @@ def _slashed(values: Sequence[float | None], form: str) -> str:
 
 def _codecs() -> Table:
     rows: list[list[Any]] = []
+    alone = by_codec("prefix")
     for label in CODED:
-        for codec, records in by_codec(label).items():
-            alone = by_codec("prefix")[codec]
+        found = by_codec(label)
+        for codec, records in found.items():
             kl = mean(records, "kl") if codec or label != "prefix" else average(records, "kl")
             both = codec and label != "prefix"
-            added = runs.over_sum(records, by_codec(label)[None], alone) if both else None
+            added = runs.over_sum(records, found[None], alone[codec]) if both else None
             rows.append(
                 ["" if codec else label.split()[0], codec or "fp32", runs.stored_kib(records), kl, added]
             )

@@ -132,7 +132,10 @@ stage_apart() {
 stage_large() {
     local set=("${hotpotqa[@]}" task.passages=4 task.limit=48 model.name=HuggingFaceTB/SmolLM2-1.7B-Instruct
         "${disk[@]}" output_dir=runs/large)
-    untimed method=cacheblend,no_context,prefix,pie,prompt_cache "${set[@]}"
+    for methods in cacheblend,no_context prefix,pie prompt_cache; do
+        untimed method=$methods "${set[@]}"
+        rm -rf "$kv" # each way to store the passages takes over 10 GB
+    done
     untimed method=driftblend method.match=chunks "${set[@]}"
     untimed method=infoflow,epic method.encode_after=background method.ratio=0.18 method.k=32 "${set[@]}"
     keep large

@@ -72,6 +72,9 @@ def numbers(made: list[Table]) -> dict[str, str]:
             f"{name}/minutes": f"{trained['seconds'] / 60:.0f}",
             f"{name}/risk": f"{np.mean([rank.mean for rank in ranks]):.2f}",
         }
+    for name, options in ("repaired", ""), ("unrepaired", " ratio=0"):
+        apart = [record for task in tables.SETS for record in run("apart", "Apart" + options, task)]
+        found[f"apart/{name}"] = shown(ratio(apart, tables.judged("distilled" + options)))
     found["distilled/kib"] = shown(runs.stored_kib(run("judge", "distilled", "hotpotqa")))
     trace = json.loads((runs.RECORDS / "replay.json").read_text())
     found["replay/requests"] = f"{trace['requests']:,}"

@@ -121,7 +121,7 @@ def validation() -> Figure:
         for run in runs.trainings(f"training/{model.lower()}"):
             points = run["training"]["validation_kl"]
             dots = [drawing.Dot(Estimate(1, x, None, None), Estimate(1, y, None, None)) for x, y in points]
-            name = printed(run["name"]) + " at ratio 0.15" * (run["name"] == "distilled")
+            name = printed(run["name"]) + " at ratio 0.15" * (run["name"] in ("distilled", "apart"))
             legend |= drawing.curve(axes, name, dots, names.index(run["name"]))
         axes.set(yscale="log", xlabel="Examples trained on")
         axes.set_title(model, fontsize=drawing.FONT)

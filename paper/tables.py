@@ -66,7 +66,7 @@ def _short(label: str) -> str:
 
 
 def printed(label: str) -> str:
-    names = {**PLAIN, "Unshifted": "AgentKVShift, no shift"}
+    names = {**PLAIN, "Unshifted": "AgentKVShift, no shift", "apart": "Trained apart"}
     return renamed(_short(label).replace(BACKGROUND, ""), names)
 
 

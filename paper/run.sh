@@ -150,9 +150,10 @@ stage_agent() {
 
 stage_ruler() {
     mkdir -p essays
+    # MuSiQue's paragraphs, since no method was tuned or trained on any.
     python -c 'import json, sys
-for article in json.load(sys.stdin)["data"]:
-    print(*(each["context"] for each in article["paragraphs"]))' <data/xquad.en.json >essays/xquad.txt
+paragraphs = (each["paragraph_text"] for line in sys.stdin for each in json.loads(line)["paragraphs"])
+print(*dict.fromkeys(paragraphs))' <data/musique.jsonl >essays/musique.txt
     for length in 1024 2048 4096; do
         local set=(task=ruler task.path=essays "task.max_tokens=$length" "${disk[@]}" output_dir=runs/ruler)
         untimed method=reposition,cacheblend,distilled "${set[@]}"

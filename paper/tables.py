@@ -10,7 +10,7 @@ import numpy as np
 import runs
 from runs import Records, against_reference, average, column, difference, mean, ratio, run, speedup
 
-from chunkreuse.metrics.intervals import mean_interval
+from chunkreuse.metrics.intervals import Estimate, mean_interval
 from chunkreuse.report.formats import Column, Table
 from chunkreuse.report.names import PLAIN, renamed
 
@@ -56,7 +56,10 @@ def labels(model: str) -> set[str]:
 
 
 def closest_first(chosen: Iterable[str], model: str) -> dict[str, Records]:
-    found = {label: judged(label, model) for label in sorted(chosen)}
+    return _by_kl({label: judged(label, model) for label in sorted(chosen)})
+
+
+def _by_kl(found: dict[str, Records]) -> dict[str, Records]:
     return dict(sorted(found.items(), key=lambda pair: sum(column(pair[1], "kl"))))
 
 
@@ -89,14 +92,18 @@ def by_codec(label: str) -> dict[str | None, Records]:
     return {codec: own[codec] for codec in CODECS}
 
 
+def _kl(records: Records) -> Estimate | float | None:
+    """An exact method's is rounding error, which needs no interval."""
+    return mean(records, "kl") if max(column(records, "kl")) > 1e-6 else average(records, "kl")
+
+
 def _methods() -> Table:
     timeable = {runs.label_of(job): job.summary["method"]["timeable"] for job in runs.jobs(HELD_OUT["360M"])}
     trained = {run["name"] + BACKGROUND for run in runs.trainings("training/360m")}
     defaults = (x for x in timeable if "=" not in _short(x) or x in trained)
     rows = []
     for label, records in closest_first(defaults, "360M").items():
-        kl = column(records, "kl")
-        spread = mean(records, "kl") if max(kl) > 1e-6 else float(np.mean(kl)), float(np.median(kl))
+        spread = _kl(records), float(np.median(column(records, "kl")))
         scores = average(records, "top1_agreement"), against_reference(records)
         flops = speedup(records, "flops").mean if timeable[label] else None
         rows.append([printed(label), *spread, *scores, flops])
@@ -164,6 +171,16 @@ def _ablation() -> Table:
     return table("ablation", "method, stored after, KL, median, / row above", rows)
 
 
+def _large() -> Table:
+    rows: list[list[Any]] = []
+    found = _by_kl({job.label: job.records for job in runs.jobs("large")})
+    for label, records in found.items():
+        share = None if label in ("prefix", BY_CHUNKS) else ratio(found[BY_CHUNKS], records)
+        scores = against_reference(records), average(records, "correct")
+        rows.append([printed(label), _kl(records), share, *scores, speedup(records, "flops").mean])
+    return table("large", "method, KL, DriftBlend / it, F1 - full, right, FLOP speed-up", rows)
+
+
 def _hidden() -> Table:
     rows = []
     for label in "cacheblend", "prophetkv", BY_CHUNKS:
@@ -216,17 +233,22 @@ def _codecs() -> Table:
     for label in CODED:
         found = by_codec(label)
         for codec, records in found.items():
-            kl = mean(records, "kl") if codec or label != "prefix" else average(records, "kl")
             both = codec and label != "prefix"
             added = runs.over_sum(records, found[None], alone[codec]) if both else None
             rows.append(
-                ["" if codec else label.split()[0], codec or "fp32", runs.stored_kib(records), kl, added]
+                [
+                    "" if codec else label.split()[0],
+                    codec or "fp32",
+                    runs.stored_kib(records),
+                    _kl(records),
+                    added,
+                ]
             )
     return table("codecs", "method, stored as, KiB a token, KL, / sum of the two errors", rows)
 
 
 def _references() -> Table:
-    groups = *HELD_OUT.values(), "agent", "edits"
+    groups = *HELD_OUT.values(), "large", "agent", "edits"
     rows = []
     for job in {
         (job.workload, job.config["model"]["name"]): job for g in groups for job in runs.jobs(g)
@@ -258,5 +280,5 @@ def _benchmark() -> Table:
 
 
 def tables() -> list[Table]:
-    compared = [_methods(), _judging(), *_distilled(), _repeat()]
+    compared = [_methods(), _judging(), *_distilled(), _repeat(), _large()]
     return [*compared, _ablation(), _hidden(), *_edits(), _codecs(), _references(), _benchmark()]

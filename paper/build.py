@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import rivals
 import runs
+import speed
 import tables
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -40,11 +41,7 @@ def numbers(made: list[Table]) -> dict[str, str]:
         first = ""
         for row in table.rows:
             first = str(row[0] or first)
-            name = (
-                f"{first}, {row[1]}"
-                if table.columns[1].kind == "name" and table.name != "benchmark"
-                else first
-            )
+            name = f"{first}, {row[1]}" if table.columns[1].kind == "name" else first
             for index, cell in enumerate(row):
                 found[f"{table.name}/{name}/{index}"] = shown(cell)
                 if isinstance(cell, Estimate):
@@ -83,9 +80,7 @@ def numbers(made: list[Table]) -> dict[str, str]:
             f"replay/{size}": f"{each['hit_rate']:.1%}",
             f"replay/{size}/tokens": f"{each['capacity']:,}",
         }
-    return found | {
-        f"benchmark/{row['case']}": f"{row['speedup']['median']:.3g}" for row in tables.benchmark()
-    }
+    return found | speed.speed_numbers()
 
 
 def codecs() -> Figure:
@@ -125,7 +120,7 @@ def _bars(estimate: Estimate) -> list[list[float]]:
 
 def main() -> None:
     OUT.mkdir(exist_ok=True)
-    made = [*tables.tables(), *rivals.rival_tables()]
+    made = [*tables.tables(), *rivals.rival_tables(), *speed.speed_tables()]
     for table in made:
         (OUT / f"{table.name}.tex").write_text(as_latex(table), "utf-8")
     quoted = numbers(made)
@@ -143,6 +138,7 @@ def main() -> None:
     }
     for name, figure in figures.items():
         (DOCS / f"{name}.png").write_bytes(render(figure, "png"))
+    speed.draw_throughput(DOCS / "throughput.png")
     (OUT / "rivals.pdf").write_bytes(render(figures["rivals"], "pdf"))
 
     marked = {table.name: f"\n\n{as_markdown(table).strip()}\n\n" for table in made}

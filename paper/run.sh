@@ -2,7 +2,7 @@
 # Reruns the paper's experiments. Each stage replaces its part of paper/records; run it again to resume.
 # Usage: paper/run.sh DATA [WORK [STAGE...]]. paper/README.md lists the stages, and the files that DATA holds.
 set -euo pipefail
-all=(tuning {distilled,rivals}:{135m,360m} apart judge edits codecs timed
+all=(tuning {distilled,rivals}:{135m,360m} apart judge edits codecs
     {held_out,trained}:{135m,360m} large agent ruler replay stream speed)
 data=$(realpath -e "${1:?usage: paper/run.sh DATA [WORK [STAGE...]]}")
 paper=$(realpath "$(dirname "$0")")
@@ -28,6 +28,9 @@ mixture=nq_xquad_hotpotqa_2wiki.jsonl
     fi
 ) 9>lock
 export PYTHONPATH=$PWD/frozen
+# Freed memory is kept, in huge pages, so that times are not those of a virtual machine's page faults.
+export THP_MEM_ALLOC_ENABLE=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432
+GLIBC_TUNABLES+=:glibc.malloc.trim_threshold=17179869184:glibc.malloc.top_pad=268435456
 
 run() { chunkreuse -m store.device_gib=4 wandb.mode=disabled reference_cache=reference "$@"; }
 untimed() { OMP_NUM_THREADS=1 run timing.repeats=0 "$@"; }
@@ -96,13 +99,11 @@ every_method() {
     [ "$1" != 135m ] || weights=null # the package's
     untimed method=distilled method.ratio=0.15,0 "method.weights=$weights" "${set[@]}"
     untimed method=cacheblend,prophetkv,infoflow,epic,a3,kvshare,agentkvshift,reposition,cacheclip "${set[@]}"
-    untimed method=cacheblend_paper,cacheblend_lmcache,cacheblend_authors,random,oracle,no_context,full "${set[@]}"
-    untimed method=prefix,prefix_hosted,pie,pie_conflict,pie_ignore,llamacpp,prompt_cache,ape "${set[@]}"
+    untimed method=pie,llamacpp,prompt_cache,ape "${set[@]}"
     # On these tasks `auto` would also match by chunks, after one more warm-up.
-    untimed method=driftblend,driftblend_uncorrected method.match=chunks "${set[@]}"
+    untimed method=driftblend method.match=chunks "${set[@]}"
     untimed method=infoflow 'method.layers=[22,23,24,25]' "${set[@]}"
-    untimed method=agentkvshift method._target_=ablations.Unshifted "${set[@]}"
-    untimed method=reposition method.encode_after=prefix "${set[@]}"
+    [ "$1" = 135m ] || variants_and_controls
 
     # The rivals with what ours has: the background, and no fewer FLOPs.
     set+=(method.encode_after=background)
@@ -110,6 +111,14 @@ every_method() {
     untimed method=prophetkv,infoflow,agentkvshift method.ratio=0.18 "${set[@]}"
     [ "$1" = 135m ] || set+=(method.ratio=0.25) # a smaller guide saves FLOPs, so CacheClip marks more
     untimed method=epic,reposition,cacheclip method.k=32 "${set[@]}"
+}
+
+variants_and_controls() {
+    untimed method=cacheblend_paper,cacheblend_lmcache,cacheblend_authors,random,oracle,no_context,full "${set[@]}"
+    untimed method=prefix,prefix_hosted,pie_conflict,pie_ignore "${set[@]}"
+    untimed method=driftblend_uncorrected method.match=chunks "${set[@]}"
+    untimed method=agentkvshift method._target_=ablations.Unshifted "${set[@]}"
+    untimed method=reposition method.encode_after=prefix "${set[@]}"
 }
 
 trained_rivals() {
@@ -226,12 +235,6 @@ stage_codecs() {
     # The same requests, after a history that is a prefix of them: the codec's error alone.
     untimed method=prefix task.history=same "${set[@]}"
     keep codecs
-}
-
-stage_timed() {
-    chunkreuse-benchmark --repeats 7 --json runs/benchmark.json
-    chunkreuse-benchmark --cases distilled driftblend reposition --ratio 0.15 0 --repeats 10 --json runs/benchmark_distilled.json
-    keep benchmark.json benchmark_distilled.json
 }
 
 for stage in "${stages[@]}"; do

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -133,11 +132,6 @@ def _distilled() -> Iterator[Table]:
         for name, (_, _, ours, plain) in sets.items()
     ]
     yield table("distilled_risk", "data, F1 - full, at ratio 0, risk against KL (Spearman)", scores)
-    rows = [
-        [f"{row['case']} {'' if row['ratio'] is None else format(row['ratio'], 'g')}".strip(), *_timing(row)]
-        for row in benchmark("benchmark_distilled")
-    ]
-    yield table("distilled_speed", "case, ms, speed-up (range), FLOP limit", rows)
 
 
 def _repeat() -> Table:
@@ -260,25 +254,6 @@ def _references() -> Table:
     return table("references", "task, model, examples, tokens, score, right", rows)
 
 
-def benchmark(name: str = "benchmark") -> list[dict[str, Any]]:
-    return json.loads((runs.RECORDS / f"{name}.json").read_text())["prefill"]
-
-
-def _timing(row: dict[str, Any]) -> list[Any]:
-    ratios = sorted(a / b for a, b in zip(row["stock_ms"]["samples"], row["ms"]["samples"], strict=True))
-    spread = f"{row['speedup']['median']:.3g} ({ratios[0]:.3g} to {ratios[-1]:.3g})"
-    return [round(row["ms"]["median"]), spread, row["flop_limit"]]
-
-
-def _benchmark() -> Table:
-    rows = []
-    for row in benchmark():
-        phases = " / ".join(f"{ms:.0f}" for ms in row["phases_ms"].values())
-        rows.append([row["case"], *_timing(row), row["own_copies"], phases])
-    titles = "case, ms, speed-up (range), FLOP limit, own KV, look-up / load / rotate / select / forward (ms)"
-    return table("benchmark", titles, rows)
-
-
 def tables() -> list[Table]:
     compared = [_methods(), _judging(), *_distilled(), _repeat(), _large()]
-    return [*compared, _ablation(), _hidden(), *_edits(), _codecs(), _references(), _benchmark()]
+    return [*compared, _ablation(), _hidden(), *_edits(), _codecs(), _references()]

@@ -1,0 +1,66 @@
+"""The measured times: the benchmark's modes, and each method on real prompts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import runs
+from runs import column, speedup
+from tables import printed, table
+
+from chunkreuse.benchmark.plots import plot_latency
+from chunkreuse.metrics.timing import Row
+from chunkreuse.report.formats import Table, shown
+
+
+def _report(mode: str) -> dict[str, Any]:
+    return json.loads((runs.RECORDS / "speed" / f"{mode}.json").read_text())
+
+
+def _case(row: Row) -> str:
+    return row["case"] + ("" if row["ratio"] is None else f" {row['ratio']:g}")
+
+
+def _spread(ratios: Sequence[float]) -> str:
+    return f"{shown(float(np.median(ratios)))} ({shown(min(ratios))} to {shown(max(ratios))})"
+
+
+def speed_tables() -> Iterator[Table]:
+    rows = []
+    for row in _report("prefill")["prefill"]:
+        times = round(row["ms"]["median"]), _spread(row["speedup"]["samples"])
+        phases = " / ".join(f"{ms:.0f}" for ms in row["phases_ms"].values())
+        rows.append([_case(row), *times, row["flop_limit"], row["own_copies"], phases])
+    titles = "case, ms, speed-up (range), FLOP limit, own KV, look-up / load / rotate / select / forward (ms)"
+    yield table("benchmark", titles, rows)
+    rows = []
+    for job in runs.jobs("speed"):
+        assert not any(column(job.records, "shared_device"))
+        ours, stock = (np.array(column(job.records, name)) for name in ("ttft_ms", "reference_ttft_ms"))
+        flops = speedup(job.records, "flops").mean
+        rows.append([printed(job.label), round(np.median(ours)), _spread((stock / ours).tolist()), flops])
+    yield table("prompts", "method, ms, speed-up (range), FLOP limit", sorted(rows, key=lambda row: row[1]))
+
+
+def speed_numbers() -> dict[str, str]:
+    (batch,), (decode,), scaling = _report("batch")["batch"], _report("decode")["decode"], _report("scaling")
+    medians = {f"batch/{name}": batch[name] for name in ("over_alone", "speedup", "decode_over_alone")}
+    medians |= {"decode": decode["speedup"], "look-up": scaling["library"][-1]["look_up_growth"]}
+    medians |= {f"prefill/{_case(row)}": row["speedup"] for row in _report("prefill")["prefill"]}
+    found = {name: shown(quantiles["median"]) for name, quantiles in medians.items()}
+    # Sizes and rates rise, so the rows that stay are those of the largest.
+    for row in scaling["length"]:
+        found[f"scaling/{row['case']}"] = f"{row['ms']['median']:,.0f}"
+        found["scaling/stock"] = f"{row['stock_ms']['median']:,.0f}"
+    for row in _report("throughput")["throughput"]:
+        found[f"throughput/{row['server']}"] = shown(row["requests_per_s"])
+        found["throughput/rate"] = f"{row['rate']:g}"
+    return found
+
+
+def draw_throughput(path: Path) -> None:
+    plot_latency(_report("throughput")["throughput"], "", path)

@@ -72,7 +72,7 @@ def numbers(made: list[Table]) -> dict[str, str]:
     for name, options in ("repaired", ""), ("unrepaired", " ratio=0"):
         apart = [record for task in tables.SETS for record in run("apart", "Apart" + options, task)]
         found[f"apart/{name}"] = shown(ratio(apart, tables.judged("distilled" + options)))
-    found["distilled/kib"] = shown(runs.stored_kib(run("judge", "distilled", "hotpotqa")))
+    found["distilled/kib"] = shown(runs.stored_kib(tables.judged("distilled", sets=["hotpotqa"])))
     trace = json.loads((runs.RECORDS / "replay.json").read_text())
     found["replay/requests"] = f"{trace['requests']:,}"
     for size, each in zip(("small", "large", "whole"), trace["rates"], strict=True):

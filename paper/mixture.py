@@ -1,6 +1,6 @@
 """Writes the trained methods' data for `task=qa`, from the public sets in DATA.
 
-Usage: python paper/mixture.py DATA FILE. It holds no passage of a judging example.
+Usage: python paper/mixture.py DATA FILE. It holds no passage of a held-out example.
 """
 
 from __future__ import annotations

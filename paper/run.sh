@@ -2,7 +2,7 @@
 # Reruns the paper's experiments. Each stage replaces its part of paper/records; run it again to resume.
 # Usage: paper/run.sh DATA [WORK [STAGE...]]. paper/README.md lists the stages, and the files that DATA holds.
 set -euo pipefail
-all=(tuning {distilled,rivals}:{135m,360m} apart judge edits codecs
+all=(tuning {distilled,rivals}:{135m,360m} apart edits codecs
     {held_out,trained}:{135m,360m} large agent ruler replay stream speed)
 data=$(realpath -e "${1:?usage: paper/run.sh DATA [WORK [STAGE...]]}")
 paper=$(realpath "$(dirname "$0")")
@@ -191,33 +191,6 @@ stage_speed() {
     benchmark prefill --cases cacheblend driftblend distilled prompt_cache reposition prefix pie nothing_stored --ratio 0.15 0
     for mode in decode batch scaling throughput; do benchmark $mode; done
     keep speed
-}
-
-judge() {
-    local set=("$@" task.limit=50 output_dir=runs/judge)
-    untimed method=cacheblend,prophetkv "${set[@]}"
-    untimed method=driftblend method.match=chunks "${set[@]}"
-    untimed method=distilled method.ratio=0.15,0 "${set[@]}"
-    untimed method=agentkvshift,kvshare,infoflow,reposition,epic,a3,llamacpp,cacheclip "${set[@]}"
-    untimed method=prompt_cache,ape,pie "${set[@]}"
-    untimed method=infoflow 'method.layers=[22,23,24,25]' "${set[@]}"
-
-    # The rivals with what ours has: the background, and no fewer FLOPs.
-    set+=(method.encode_after=background)
-    untimed method=cacheblend,kvshare,a3 method.ratio=0.22 "${set[@]}" "${disk[@]}"
-    untimed method=prophetkv,infoflow,agentkvshift method.ratio=0.18 "${set[@]}" "${disk[@]}"
-    untimed method=epic,reposition method.k=32 "${set[@]}" "${disk[@]}"
-    untimed method=cacheclip "${set[@]}"
-    for trained in kv_packet sempic cacherepair; do
-        untimed method=$trained method.weights=weights/135m/$trained.safetensors "${set[@]}"
-    done
-}
-
-stage_judge() {
-    judge task=hotpotqa task.path=data/hotpotqa.json task.offset=50 task.passages=6
-    judge task=2wiki task.path=data/2wiki.json task.passages=6
-    judge task=musique task.path=data/musique.jsonl task.passages=4
-    keep judge
 }
 
 stage_edits() {

@@ -9,13 +9,14 @@ import numpy as np
 import runs
 from runs import Records, against_reference, average, column, difference, mean, ratio, run, speedup
 
+from chunkreuse.experiment.records import group
 from chunkreuse.metrics.intervals import Estimate, mean_interval
 from chunkreuse.report.formats import Column, Table
 from chunkreuse.report.names import PLAIN, renamed
 
 BY_CHUNKS, BY_EDITS = "driftblend match=chunks", "driftblend match=edits"
 UNREPAIRED = "distilled ratio=0"
-SETS, HELD_OUT = ("hotpotqa", "2wiki", "musique"), {"135M": "judge", "360M": "held_out/360m"}
+SETS, HELD_OUT = ("hotpotqa", "2wiki", "musique"), {"135M": "held_out/135m", "360M": "held_out/360m"}
 BACKGROUND = " encode_after=background"
 PARTS: dict[str, Sequence[str]] = {**{task: [task] for task in SETS}, "all three": SETS}
 HIDDEN_KL = 0.05
@@ -175,6 +176,18 @@ def _large() -> Table:
     return table("large", "method, KL, DriftBlend / it, F1 - full, right, FLOP speed-up", rows)
 
 
+def _ruler() -> Table:
+    rows: list[list[Any]] = []
+    lengths = group(runs.jobs("ruler"), lambda job: job.config["task"]["max_tokens"])
+    for length, jobs in sorted(lengths.items()):
+        for index, (label, records) in enumerate(_by_kl({job.label: job.records for job in jobs}).items()):
+            spread = mean(records, "kl"), float(np.median(column(records, "kl")))
+            rows.append(
+                ["" if index else str(length), method_name(label), *spread, against_reference(records)]
+            )
+    return table("ruler", "length, method, KL, median, score - full", rows)
+
+
 def _hidden() -> Table:
     rows = []
     for label in "cacheblend", "prophetkv", BY_CHUNKS:
@@ -188,8 +201,8 @@ def _hidden() -> Table:
 
 def _edits() -> Iterator[Table]:
     rows: list[list[Any]] = []
-    for task, group in ("agent_edit", "agent"), ("code_edit", "edits"):
-        pie, ours = (run(group, label) for label in ("pie", BY_EDITS))
+    for task, stage in ("agent_edit", "agent"), ("code_edit", "edits"):
+        pie, ours = (run(stage, label) for label in ("pie", BY_EDITS))
         rows.append([task, len(pie), mean(pie, "kl"), mean(ours, "kl"), ratio(ours, pie)])
     yield table("edits", "task, examples, PIE, DriftBlend, / PIE", rows)
     rows = []
@@ -242,7 +255,7 @@ def _codecs() -> Table:
 
 
 def _references() -> Table:
-    groups = *HELD_OUT.values(), "large", "agent", "edits"
+    groups = *HELD_OUT.values(), "large", "ruler", "agent", "edits"
     rows = []
     for job in {
         (job.workload, job.config["model"]["name"]): job for g in groups for job in runs.jobs(g)
@@ -251,9 +264,10 @@ def _references() -> Table:
         tokens = round(np.mean(column(records, "prompt_tokens")))
         scores = mean(records, "reference_score"), average(records, "reference_correct")
         rows.append([job.summary["task"]["name"], model, len(records), tokens, *scores])
+    rows.sort(key=lambda row: (row[0], row[3], row[1]))
     return table("references", "task, model, examples, tokens, score, right", rows)
 
 
 def tables() -> list[Table]:
-    compared = [_methods(), _judging(), *_distilled(), _repeat(), _large()]
+    compared = [_methods(), _judging(), *_distilled(), _repeat(), _large(), _ruler()]
     return [*compared, _ablation(), _hidden(), *_edits(), _codecs(), _references()]

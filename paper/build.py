@@ -15,6 +15,7 @@ import numpy as np
 import rivals
 import runs
 import speed
+import stream
 import tables
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -120,7 +121,7 @@ def _bars(estimate: Estimate) -> list[list[float]]:
 
 def main() -> None:
     OUT.mkdir(exist_ok=True)
-    made = [*tables.tables(), *rivals.rival_tables(), *speed.speed_tables()]
+    made = [*tables.tables(), *rivals.rival_tables(), *speed.speed_tables(), stream.stream_table()]
     for table in made:
         (OUT / f"{table.name}.tex").write_text(as_latex(table), "utf-8")
     quoted = numbers(made)

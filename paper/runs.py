@@ -62,6 +62,10 @@ def average(records: Records, name: str) -> float | None:
     return float(np.mean(values)) if (values := column(records, name)) else None
 
 
+def median(records: Records, name: str) -> float:
+    return float(np.median(column(records, name)))
+
+
 def mean(records: Records, name: str) -> Estimate | None:
     return mean_interval(column(records, name))
 

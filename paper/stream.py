@@ -19,12 +19,15 @@ METHODS = "prefix", "cacheblend", "distilled"
 def _steady() -> dict[str, dict[str, Records]]:
     """The requests after the cold start, by store and then by method."""
     found: dict[str, dict[str, Records]] = {}
-    for job in sorted(runs.jobs("stream"), key=lambda job: job.config["store"]["device_gib"]):
+    for job in sorted(
+        runs.jobs("stream"),
+        key=lambda job: (not job.config["task"]["reorder"], job.config["store"]["device_gib"]),
+    ):
         assert not any(column(job.records, "shared_device"))
         order = "" if job.config["task"]["reorder"] else " in order"
         store = f"{job.config['store']['device_gib']:g}{order}"
         found.setdefault(store, {})[job.label.split()[0]] = warm(job.records)
-    return dict(sorted(found.items(), key=lambda pair: "order" in pair[0]))
+    return found
 
 
 def stream_table() -> Table:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import runs
-from runs import Records, against_reference, average, column, difference, mean, ratio, run, speedup
+from runs import Records, against_reference, average, column, difference, mean, median, ratio, run, speedup
 
 from chunkreuse.experiment.records import group
 from chunkreuse.metrics.intervals import Estimate, mean_interval
@@ -103,7 +103,7 @@ def _methods() -> Table:
     defaults = (x for x in timeable if "=" not in _short(x) or x in trained)
     rows = []
     for label, records in closest_first(defaults, "360M").items():
-        spread = _kl(records), float(np.median(column(records, "kl")))
+        spread = _kl(records), median(records, "kl")
         scores = average(records, "top1_agreement"), against_reference(records)
         flops = speedup(records, "flops").mean if timeable[label] else None
         rows.append([printed(label), *spread, *scores, flops])
@@ -160,9 +160,7 @@ def _ablation() -> Table:
     for index, (name, after, label) in enumerate(settings):
         records = judged(label, "360M")
         step = None if after == "bos" else ratio(records, judged(settings[index - 1][2], "360M"))
-        rows.append(
-            [printed(name), after, mean(records, "kl"), float(np.median(column(records, "kl"))), step]
-        )
+        rows.append([printed(name), after, mean(records, "kl"), median(records, "kl"), step])
     return table("ablation", "method, stored after, KL, median, / row above", rows)
 
 
@@ -181,7 +179,7 @@ def _ruler() -> Table:
     lengths = group(runs.jobs("ruler"), lambda job: job.config["task"]["max_tokens"])
     for length, jobs in sorted(lengths.items()):
         for index, (label, records) in enumerate(_by_kl({job.label: job.records for job in jobs}).items()):
-            spread = mean(records, "kl"), float(np.median(column(records, "kl")))
+            spread = mean(records, "kl"), median(records, "kl")
             rows.append(
                 ["" if index else str(length), method_name(label), *spread, against_reference(records)]
             )

@@ -33,6 +33,6 @@ def pytest_collection_finish():
 def either_path(request, monkeypatch):
     """Prompts as short as the tests' are gathered, unless they are made to attend to the stored pages."""
     if request.param == "in place":
-        monkeypatch.setattr("chunkreuse.engine.step.IN_PLACE_TOKENS", 1)
+        monkeypatch.setattr("chunkreuse.engine.forward.in_place.LEAST_TOKENS", 1)
     else:
-        monkeypatch.setattr("chunkreuse.engine.step.IN_PLACE_ROWS", 0)
+        monkeypatch.setattr("chunkreuse.engine.forward.in_place.MOST_ROWS", 0)

@@ -14,6 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from chunkreuse.kernels.torch_private import cpu_flash_attention
+
 TILE_ROWS = 48
 SHARED_KEYS = 192  # fewer are not worth a call of their own
 
@@ -24,18 +26,19 @@ class Rectangle(NamedTuple):
     last: bool  # it ends at these rows' stops, so it may need a mask; each row is in one such rectangle
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Visible:
     """Row `i` sees the keys `start[i] <= j < stop[i]`. Neither bound falls from one row to the next."""
 
     start: Tensor
     stop: Tensor
+    repeats: bool = False  # whether several rows may be one token, as padding is
     _masks: dict[tuple[int, int], Tensor | None] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def causal(cls, slots: Tensor, window: int | None) -> Visible:
+    def causal(cls, slots: Tensor, window: int | None, repeats: bool = False) -> Visible:
         stop = slots + 1
-        return cls((stop - window).clamp(min=0) if window else torch.zeros_like(stop), stop)
+        return cls((stop - window).clamp(min=0) if window else torch.zeros_like(stop), stop, repeats)
 
     @cached_property
     def bounds(self) -> tuple[list[int], list[int]]:
@@ -129,10 +132,9 @@ def dense(
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. All are `[batch, heads, tokens, head_dim]`, and `mask` is added."""
     if q.is_cpu and softcap is None:
-        # What scaled_dot_product_attention calls on a CPU; only this form returns the log-sum-exp.
-        # It reads each vector as contiguous, and does not check.
+        # This kernel reads each vector as contiguous, and does not check.
         q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-        return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
+        return cpu_flash_attention(q, k, v, mask, scale)
     outs, lses, k, v = [], [], k.float(), v.float()
     for first in range(0, q.shape[2], 4 * TILE_ROWS):  # so that no rows x keys matrix is ever whole
         some = slice(first, first + 4 * TILE_ROWS)

@@ -18,6 +18,7 @@ from torch.nn.functional import embedding_bag
 from chunkreuse.kernels.attention import dense
 from chunkreuse.kernels.rotation import Rope
 from chunkreuse.kernels.runs import AttentionSpec, KeySet, Reader, RunTable, attending, groups, tables
+from chunkreuse.kernels.torch_private import copy_each
 
 HIDDEN = -1e30  # finite, so that a part with every key hidden gets no weight rather than NaN
 
@@ -134,7 +135,7 @@ class _Products:
             keys = kv.as_strided(shape, strides, offset)
             values = kv.as_strided(shape, strides, offset + kv.stride(0))
             results += dense(call.query, keys, values, call.mask, spec.scale, spec.softcap)
-        torch._foreach_copy_(self._results, results)
+        copy_each(self._results, results)
         logs = self._lse.take(self._sources).add_(self._absent)
         if spec.sinks is None:
             weights = logs.softmax(-1)

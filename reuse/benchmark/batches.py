@@ -10,7 +10,7 @@ from chunkreuse import Engine, Prompt, Text
 from chunkreuse.benchmark.cases import Case, random_spans
 from chunkreuse.benchmark.speed import against_stock, require_hits, time_stock
 from chunkreuse.engine import decoding
-from chunkreuse.engine.answer import Answer
+from chunkreuse.engine.generation import Answer
 from chunkreuse.engine.result import Result
 from chunkreuse.metrics.timing import Row, compare, interleave, quantiles, time_ms
 

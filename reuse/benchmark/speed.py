@@ -43,7 +43,7 @@ def time_case(engine: Engine, request: Prompt, case: Case) -> float:
 
 
 def against_stock(engine: Engine, result: Result, ours: Sequence[float], stock: Sequence[float]) -> Row:
-    row, tokens = compare(ours, stock), len(result._request.prompt.ids)
+    row, tokens = compare(ours, stock), len(result.request.prompt.ids)
     limit = engine.reference_flops(tokens) / result.flops
     share, attention = row["speedup"]["median"] / limit, engine.runtime.stock.attention(tokens)
     return row | {

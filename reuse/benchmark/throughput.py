@@ -18,7 +18,7 @@ from chunkreuse import Chunk, Engine, InputError, Method, Prompt, Text
 from chunkreuse.benchmark.cases import Shape, random_spans
 from chunkreuse.benchmark.speed import stock_generate
 from chunkreuse.clock import now_ms
-from chunkreuse.engine.answer import Answer
+from chunkreuse.engine.generation import Answer
 from chunkreuse.engine.scheduler import Scheduler, Ticket
 from chunkreuse.metrics.timing import Row
 

@@ -1,1 +1,1 @@
-"""The engine. A request's path: engine.py, session.py, scheduler.py, batch.py, step.py."""
+"""The engine. To follow a request, read engine.py, scheduler.py, request.py and then forward/passes.py."""

@@ -8,19 +8,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from chunkreuse.engine import decoding
+from chunkreuse.engine.forcing import force
+from chunkreuse.engine.generation import Generation
+from chunkreuse.engine.hooks.request import kv_of
 from chunkreuse.engine.method import Method
 from chunkreuse.engine.plan import Plan
-from chunkreuse.engine.result import Generation, Result
+from chunkreuse.engine.request import Request
+from chunkreuse.engine.result import Result
 from chunkreuse.engine.runtime import Runtime
 from chunkreuse.engine.sampling import Sampling
-from chunkreuse.engine.session import Session, serve
+from chunkreuse.engine.scheduler import serve
+from chunkreuse.engine.session import Session
 from chunkreuse.engine.startup import start
 from chunkreuse.engine.stream import Stream
 from chunkreuse.errors import InputError, require_choice, require_integer
 from chunkreuse.model.device_map import DeviceMap
 from chunkreuse.model.loading import load
-from chunkreuse.model.placement import input_device
 from chunkreuse.prompt import Prompt
 from chunkreuse.store.config import StoreConfig
 
@@ -28,17 +31,21 @@ KERNELS = ("auto", "torch", "triton")
 
 
 class Engine:
-    """Calls from several threads are served in turn. The model stays the caller's, and works as before."""
+    """A model and a store of KV, which serve prompts under any method.
+
+    Calls from several threads are served in turn. The model stays the caller's, and works as before.
+    """
 
     def __init__(
         self, model: Any, tokenizer: Any = None, store: StoreConfig | None = None, kernels: str = "auto"
     ) -> None:
         require_choice("kernels", kernels, *KERNELS)
-        self.model, self.device = model, input_device(model)
-        self.runtime = start(model, tokenizer, store or StoreConfig(), kernels)
-        self.store, self.context = self.runtime.store, self.runtime.architecture.context
-        self._session = Session(self.runtime, keeps_answers=False)
-        self.runtime.engine_for = _companion
+        self.runtime = start(model, tokenizer, store or StoreConfig(), kernels, _companion)
+        self.model = model
+        self.device = self.runtime.device
+        self.store = self.runtime.store
+        self.context = self.runtime.architecture.context
+        self.default_session = Session(self.runtime, keeps_answers=False)  # of the engine's own calls
 
     @classmethod
     def from_pretrained(
@@ -51,11 +58,9 @@ class Engine:
         kernels: str = "auto",
         device_map: DeviceMap | None = None,
     ) -> Self:
-        """By default bfloat16 on a GPU if there is one, or else float32 on the CPU."""
+        """Load a model: by default in bfloat16 on a GPU if there is one, or else in float32 on the CPU."""
         require_choice("kernels", kernels, *KERNELS)
-        # A subclass written before this option may not take it.
-        chosen = {} if kernels == "auto" else {"kernels": kernels}
-        return cls(*load(name, dtype, device, revision, device_map), store=store, **chosen)
+        return cls(*load(name, dtype, device, revision, device_map), store=store, kernels=kernels)
 
     @property
     def fingerprint(self) -> str:
@@ -88,34 +93,34 @@ class Engine:
         self.runtime.token_budget = rows
 
     def reference_flops(self, tokens: int) -> int:
-        """Of the stock forward with last-token logits."""
+        """Count the FLOPs of the stock forward on so many tokens, with logits for the last."""
         return self.runtime.architecture.reference_flops(tokens)
 
     def check_weights(self) -> None:
         """Raise InputError if any value changed since the engine was made. A request checks only a sample."""
-        self.runtime.unchanged.check(full=True)
+        self.runtime.weight_guard.check(full=True)
 
     def session(self) -> Session:
-        """A conversation with its own previous request, which also keeps the KV of its answers."""
+        """Begin a conversation with its own previous request, which also keeps the KV of its answers."""
         return Session(self.runtime, keeps_answers=True)
 
     def reset(self, isolate: bool = True) -> None:
-        """`Session.reset` for the engine's own calls. It also zeroes the store's counts."""
+        """Forget the prompts seen, as `Session.reset` does, and zero the store's counts."""
         with self.store.lock:
-            self._session.reset(isolate)
+            self.default_session.reset(isolate)
             self.store.counts.clear()
 
     def warm(self, prompt: Prompt, method: Method) -> None:
         """Store what the method keeps of a prompt seen earlier."""
-        self._session.warm(prompt, method)
+        self.default_session.warm(prompt, method)
 
     def plan(self, prompt: Prompt, method: Method) -> Plan:
-        """What the method would reuse. Nothing is computed, loaded, evicted or counted."""
-        return self._session.plan(prompt, method)
+        """Say what the method would reuse. Nothing is computed, loaded, evicted or counted."""
+        return self.default_session.plan(prompt, method)
 
     def prefill(self, prompt: Prompt, method: Method, keep: bool = True, profile: bool = False) -> Result:
-        """The next token's logits. Without `keep` nothing is stored, so a repeat does the same work."""
-        return self._session.prefill(prompt, method, keep, profile)
+        """Compute the next token's logits. Without `keep` nothing is stored, so a repeat costs the same."""
+        return self.default_session.prefill(prompt, method, keep, profile)
 
     def generate(
         self,
@@ -129,11 +134,12 @@ class Engine:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> Generation:
-        """It ends at an end token, at the limit, or once the text holds one of `stop`.
+        """Generate an answer. It ends at an end token, at the limit, or once the text holds one of `stop`.
 
-        Greedy unless `temperature`, `top_k` or `top_p` is given. With no `seed`, torch's generator gives one.
+        Decoding is greedy unless `temperature`, `top_k` or `top_p` is given. With no `seed`, torch's
+        generator gives one.
         """
-        return self._session.generate(
+        return self.default_session.generate(
             prompt, method, max_new_tokens, stop, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
         )
 
@@ -149,8 +155,8 @@ class Engine:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> Stream:
-        """`generate`'s text, piece by piece. The prompt is served now, and the answer as it is read."""
-        return self._session.stream(
+        """Give `generate`'s text piece by piece. The prompt is served now, and the answer as it is read."""
+        return self.default_session.stream(
             prompt, method, max_new_tokens, stop, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
         )
 
@@ -161,10 +167,13 @@ class Engine:
         keep: bool = True,
         sessions: Session | Sequence[Session] | None = None,
     ) -> list[Result]:
-        """Each prompt is planned against the store and its session as they are when the call begins."""
-        requests = self._requests(prompts, method, sessions)
-        tickets = [session.ticket(prompt, each, keep) for prompt, each, session in requests]
-        return [ticket.result for ticket in serve(self.runtime, tickets)]
+        """Prefill many prompts. Each is planned against the store and its session as the call finds them."""
+        requests = [
+            session.prefill_request(prompt, each, keep)
+            for prompt, each, session in self._batch(prompts, method, sessions)
+        ]
+        serve(self.runtime, requests)
+        return [request.result for request in requests]
 
     def generate_batch(
         self,
@@ -179,21 +188,20 @@ class Engine:
         top_p: float | None = None,
         seed: int | Sequence[int | None] | None = None,
     ) -> list[Generation]:
-        """`generate` for each prompt, planned as in `prefill_batch`. `seed` may list one for each prompt."""
-        requests = self._requests(prompts, method, sessions)
-        samplings = [
-            Sampling.of(temperature, top_k, top_p, s) for s in _one_each("seed", seed, len(requests))
+        """Answer many prompts, planned as in `prefill_batch`. `seed` may list one for each prompt."""
+        batch = self._batch(prompts, method, sessions)
+        samplings = [Sampling.of(temperature, top_k, top_p, s) for s in _one_each("seed", seed, len(batch))]
+        requests = [
+            session.answer_request(prompt, each, self.runtime.answer(max_new_tokens, stop, sampling=sampling))
+            for (prompt, each, session), sampling in zip(batch, samplings, strict=True)
         ]
-        tickets = [
-            session.answer_ticket(prompt, each, max_new_tokens, stop, sampling)
-            for (prompt, each, session), sampling in zip(requests, samplings, strict=True)
-        ]
-        return [ticket.generation for ticket in serve(self.runtime, tickets)]
+        serve(self.runtime, requests)
+        return [request.generation for request in requests]
 
     def force(self, result: Result, tokens: Sequence[int]) -> Tensor:
-        """Teacher forcing: `[len(tokens), vocab]`, where row i predicts `tokens[i]`."""
+        """Give the logits along a given answer, `[len(tokens), vocab]`, where row i predicts `tokens[i]`."""
         self._require_ours(result)
-        return self.runtime.exclusive(lambda: decoding.force([(result, tokens)]))[0]
+        return force(self.runtime, [(result, tokens)])[0]
 
     def decode(
         self,
@@ -206,32 +214,35 @@ class Engine:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> Generation:
-        """`generate`, from a prefill."""
+        """Do what `generate` does, from a prefill."""
         sampling = Sampling.of(temperature, top_k, top_p, seed)
         answer = self.runtime.answer(max_new_tokens, stop, sampling=sampling)
         self._require_ours(result)
-        return self.runtime.exclusive(lambda: decoding.decode([(result, answer)]))[0]
+        request = Request.going_on_from(result, answer)
+        serve(self.runtime, [request])
+        return request.generation
 
-    def _requests(self, prompts: Any, methods: Any, sessions: Any) -> list[tuple[Prompt, Method, Session]]:
+    def _batch(self, prompts: Any, methods: Any, sessions: Any) -> list[tuple[Prompt, Method, Session]]:
         if isinstance(prompts, Prompt | str):
             raise InputError(f"a batch takes a list of prompts, not one {type(prompts).__name__}")
         prompts = list(prompts)
         methods = _one_each("method", methods, len(prompts))
-        sessions = [self._session if s is None else s for s in _one_each("sessions", sessions, len(prompts))]
+        sessions = [
+            self.default_session if s is None else s for s in _one_each("sessions", sessions, len(prompts))
+        ]
         for session in sessions:
             if not isinstance(session, Session) or session.runtime is not self.runtime:
                 raise InputError(f"sessions must come from this engine's session(), and {session!r} does not")
         return list(zip(prompts, methods, sessions, strict=True))
 
     def _require_ours(self, result: Result) -> None:
-        if result._request.runtime is not self.runtime:
+        if kv_of(result.request).runtime is not self.runtime:
             raise InputError("this result came from another Engine")
-        self.runtime.exclusive(result._request.check_model)
 
 
 def _companion(served: Runtime, name: str | None) -> Engine:
     store = StoreConfig(device_gib=served.store.config.device_gib, codec=served.store.config.codec)
-    kernels = "triton" if served.triton else "torch"
+    kernels = "triton" if served.kernels.triton else "torch"
     if name is None:
         return Engine(served.model, served.tokenizer, store, kernels)
     dtype = served.layouts[0].dtype

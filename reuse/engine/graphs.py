@@ -1,137 +1,180 @@
-"""Decoding and short prefills on fixed buffers, in a few shapes, replayed as CUDA graphs."""
+"""Passes on fixed buffers, captured as CUDA graphs and replayed.
+
+A method's hooks are Python and cannot be captured. So a pass pauses wherever a hook must run, and becomes
+one graph for each stretch between pauses.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from chunkreuse.kernels.attention_triton import TARGET_PROGRAMS
-from chunkreuse.kernels.codec import Stored
-from chunkreuse.kernels.paged import Attend
-from chunkreuse.kernels.paged_table import Packed
-from chunkreuse.kernels.paged_triton import Buffers
-from chunkreuse.kernels.runs import Reader
-from chunkreuse.model.architecture import Architecture, relative_error, tolerance
-from chunkreuse.model.latent import emitted
-from chunkreuse.model.recurrent import Mixer
-from chunkreuse.model.stack import Stack
+from chunkreuse.model.architecture import relative_error, tolerance
 
-BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # rows
-# A batch that needs more runs eagerly.
-TABLE_WORDS, OUTPUTS = 2**20, 8192
+MOST_PROGRAMS = 96  # the least recently used one is dropped
+SMALL_BUCKET = 32
+BUCKETS_PER_DOUBLING = 8
 
-Forward = Callable[[], Tensor]
+Pause = Callable[[], object]
+Program = Callable[[Pause], Tensor]  # a pass. Its output is valid until another program runs
+Capture = Callable[[Program], Program]
+P = TypeVar("P", bound=Program)
+T = TypeVar("T")
+
+
+def bucket(count: int) -> int:
+    """Round a number of rows or tokens up to one of a few sizes, which later requests meet again."""
+    if count <= 2:
+        return count
+    power = 1 << (count - 1).bit_length()
+    if power <= SMALL_BUCKET:
+        return power
+    step = max(SMALL_BUCKET, power // 2 // BUCKETS_PER_DOUBLING)
+    return -(-count // step) * step
 
 
 class CudaCapture:
-    """Turns a forward pass into a replay of it. The graphs share their memory, as they never run together."""
+    """Turns a program into a replay of it. All graphs share their memory, as they never run together."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
-        self._memory = torch.cuda.graph_pool_handle()
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, forward: Forward) -> Forward:
+    def __call__(self, program: Program) -> Program:
         with torch.cuda.device(self._device):
-            # A wait for the device, as in some mixtures of experts, must fail before it reaches a capture.
-            mode = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                forward()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
-                logits = forward()
+            self._refuse_waits(program)
+            graphs, output = self._capture(program)
 
-        def replay() -> Tensor:
-            graph.replay()
-            return logits
+        def replay(pause: Pause) -> Tensor:
+            graphs[0].replay()
+            for graph in graphs[1:]:
+                pause()
+                graph.replay()
+            return output
 
         return replay
 
+    @staticmethod
+    def _refuse_waits(program: Program) -> None:
+        """A wait for the device, as in some mixtures of experts, must fail before it reaches a capture."""
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            program(_no_hook)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
-@dataclass(frozen=True)
-class _Fixed:
-    """Drives a pass in which no row is dropped."""
+    def _capture(self, program: Program) -> tuple[list[torch.cuda.CUDAGraph], Tensor]:
+        graphs: list[torch.cuda.CUDAGraph] = []
 
-    attend: Attend
-    current: list[int]
+        def begin() -> None:
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
 
-    def layer(self, index: int, forward: Callable[..., Tensor], hidden: Tensor, inputs: dict) -> Tensor:
-        self.current[0] = index
-        return forward(hidden, **inputs)
+        def pause() -> None:
+            graphs[-1].capture_end()
+            begin()
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, options: dict) -> Tensor:
-        return emitted(options, self.attend(self.current[0], query, key, value))
-
-    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        raise AssertionError("a hybrid model has no graphs")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream), warnings.catch_warnings():
+            # Nothing may follow the last pause of a pass that gives no logits.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            begin()
+            try:
+                output = program(pause)
+            finally:
+                graphs[-1].capture_end()
+        return graphs, output
 
 
 class Graphs:
-    """Each shape is captured at its first use. Without `capture`, the same buffers are run eagerly."""
+    """The programs of one engine. Each is captured at its first use, and compared with its eager pass.
 
-    def __init__(
-        self,
-        stack: Stack,
-        architecture: Architecture,
-        stored: Stored,
-        capture: Callable[[Forward], Forward] | None,
-    ) -> None:
-        self.working, self._stored, like = True, stored, architecture.layers[0].layout.empty(2, 0)
+    `new_capture` may give None, as it does in Triton's interpreter. The programs then run eagerly.
+    """
+
+    def __init__(self, dtype: torch.dtype, new_capture: Callable[[], Capture | None]) -> None:
+        self.working = True  # until a capture fails or gives a wrong result
         self.checking = False  # whether every replay is compared with the eager pass, not only the first
-        self._stack, self._architecture, self._like, self._capture = stack, architecture, like, capture
-        self._buffers = Buffers.allocate(TABLE_WORDS, OUTPUTS, architecture.heads, like)
-        self._inputs = torch.zeros(2, BUCKETS[-1], dtype=torch.long, device=like.device)  # tokens, positions
-        self._shapes: dict[int, tuple[Forward, Forward]] = {}
-
-    def run(self, inputs: np.ndarray, readers: Sequence[Reader]) -> Tensor | None:
-        """Every row's logits, valid until the next call. None if the batch must run eagerly."""
-        count, architecture = inputs.shape[1], self._architecture
-        rows = next((rows for rows in BUCKETS if rows >= count), None)
-        if not self.working or rows is None:
-            return None
-        if not self._buffers.fill(Packed(readers, architecture.layers, architecture.heads, rows)):
-            return None
-        self._inputs.copy_(torch.from_numpy(np.pad(inputs, ((0, 0), (0, BUCKETS[-1] - count)))))
-        if rows in self._shapes and not self.checking:
-            return self._shapes[rows][1]()[:count]
-        eager, replay = self._shapes.get(rows) or (self._forward(rows), None)
-        expected = eager()[:count]
-        if self._capture is None:
-            self._shapes[rows] = eager, eager
-            return expected
-        try:
-            replay = replay or self._capture(eager)
-        except RuntimeError as error:
-            return self._give_up(
-                f"this model's pass cannot be captured ({str(error).strip().splitlines()[0]})"
-            )
-        logits = replay()[:count]
-        if not (error_size := relative_error(logits, expected)) <= tolerance(self._like.dtype):
-            return self._give_up(f"a replayed graph is {error_size:.2%} from the eager pass")
-        self._shapes[rows] = eager, replay
-        return logits
+        self._dtype = dtype
+        self._new_capture = new_capture
+        self._suspended = False
+        self.forget()
 
     def forget(self) -> None:
-        """A graph holds the operations of the adapters that it was captured under."""
-        self._shapes = {}
+        """Drop every graph, since each holds the adapters and addresses that it was captured with."""
+        self._programs: dict[Hashable, Any] = {}
+        self._replays: dict[Program, Program] = {}
+        self._shared: dict[Hashable, Any] = {}
+        # torch cannot use the handle of a memory pool again once all of its graphs are gone.
+        self._capture = self._new_capture()
 
-    def _forward(self, rows: int) -> Forward:
-        architecture, stack = self._architecture, self._stack
-        programs = max(1, 2 * TARGET_PROGRAMS // architecture.kv_heads) if self._like.is_cuda else 2
-        driver = _Fixed(
-            self._buffers.launcher(architecture.layers, self._like, rows, programs, self._stored), [0]
-        )
-        tokens, positions = self._inputs[:, :rows]
-        return lambda: stack.run(driver, tokens, positions, rows)
+    @property
+    def captures(self) -> bool:
+        return self._capture is not None
 
-    def _give_up(self, reason: str) -> Tensor | None:
+    @property
+    def usable(self) -> bool:
+        return self.working and not self._suspended
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Make every pass inside the block run eagerly."""
+        before = self._suspended
+        self._suspended = True
+        try:
+            yield
+        finally:
+            self._suspended = before
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Give a buffer that several programs use, made at the first call."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def program(self, key: Hashable, make: Callable[[], P]) -> P:
+        """Give the program for a shape, made at the first call."""
+        program = self._programs.pop(key, None) or make()
+        self._programs[key] = program
+        if len(self._programs) > MOST_PROGRAMS:
+            self._replays.pop(self._programs.pop(next(iter(self._programs))), None)
+        return program
+
+    def run(self, program: Program, pause: Pause | None = None) -> Tensor | None:
+        """Replay a program whose inputs are in place. None means that the pass must run eagerly."""
+        with self.suspended():  # a pass that a hook starts would overwrite this one's buffers
+            replay = self._replay_of(program)
+            return None if replay is None else replay(pause or _no_hook)
+
+    def _replay_of(self, program: Program) -> Program | None:
+        if self._capture is None:
+            return program
+        if program in self._replays and not self.checking:
+            return self._replays[program]
+        expected = program(_no_hook).clone()
+        try:
+            replay = self._replays.get(program) or self._capture(program)
+        except RuntimeError as error:
+            self._give_up(f"this model's pass cannot be captured ({str(error).strip().splitlines()[0]})")
+            return None
+        if not (distance := relative_error(replay(_no_hook), expected)) <= tolerance(self._dtype):
+            self._give_up(f"a replayed graph is {distance:.2%} from the eager pass")
+            return None
+        self._replays[program] = replay
+        return replay
+
+    def _give_up(self, reason: str) -> None:
         warnings.warn(f"CUDA graphs are off, so short passes will be slower: {reason}", stacklevel=1)
-        self.working, self._shapes = False, {}
-        return None
+        self.working = False
+        self.forget()
+
+
+def _no_hook() -> None:
+    pass

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from chunkreuse.engine.cache import Cache
+from chunkreuse.engine.cache.cache import Cache
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.plan import Plan
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
 from chunkreuse.model.weights import Weights
 from chunkreuse.prompt import Prompt
 
@@ -39,6 +39,7 @@ class Method:
         return Plan()
 
     def repair(self, request: Request) -> Repair:
+        """Say which reused tokens are recomputed or corrected."""
         return Repair()
 
     def keep(self, request: Request, cache: Cache) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 from chunkreuse.prompt import Tokens
 from chunkreuse.store.index import Entry
@@ -21,9 +21,16 @@ class Hit:
     rotate: bool = True  # the keys, from their stored positions to the request's
     exact: bool = False  # full recomputation gives this KV too, so it needs no repair
 
+    @property
+    def ends_entry(self) -> bool:
+        """Whether it reaches its entry's last token, after which a hybrid model has a saved state."""
+        return self.offset + self.length == len(self.entry.tokens)
+
 
 @dataclass(frozen=True)
 class Plan:
+    """What a method's `plan` gives: the stored KV to use, and each token's position."""
+
     hits: Sequence[Hit] = ()  # in slot order
     _: KW_ONLY
     positions: Sequence[int] | None = None  # one for each slot; consecutive by default
@@ -33,3 +40,23 @@ class Plan:
     origin: Sequence[int] | None = None
     written: int = 0  # tokens that `keep` will add to the store; at 0, `ChunkMethod` keeps nothing
     cause: str = ""  # why reuse stops short, where the prompts alone do not show it
+
+
+def resumable(plan: Plan, tokens: int) -> Plan:
+    """Cut a plan down to what a hybrid model can follow, since it resumes only where a state was saved.
+
+    Hits past the last state are dropped, and those past the exact prefix's last state become approximate.
+    """
+    usable = [i for i, hit in enumerate(plan.hits) if hit.ends_entry and hit.slot + hit.length < tokens]
+    hits = list(plan.hits[: max(usable, default=-1) + 1])
+    exact = 0
+    end = 0
+    for count, hit in enumerate(hits, 1):
+        if not hit.exact or hit.slot != end:
+            break
+        end += hit.length
+        if hit.ends_entry:
+            exact = count
+    hits[exact:] = [replace(hit, exact=False) for hit in hits[exact:]]
+    cause = plan.cause or ("no saved state" if len(hits) < len(plan.hits) else "")
+    return replace(plan, hits=hits, cause=cause)

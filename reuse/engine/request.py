@@ -1,200 +1,202 @@
-"""One request, as a method's hooks see it."""
+"""One request, from its arrival to its last token. Only this calls a method's `plan`, `repair` and `keep`."""
 
 from __future__ import annotations
 
-import math
-from collections import abc
-from functools import cached_property
+import warnings
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from chunkreuse.engine.plan import Plan
-from chunkreuse.engine.runtime import Clock, Runtime
-from chunkreuse.engine.sequence import Placed, Sequence
-from chunkreuse.engine.slots import Slots, as_slots
-from chunkreuse.engine.states import States
-from chunkreuse.errors import InputError
-from chunkreuse.kernels.layout import State
-from chunkreuse.kernels.rotation import Rope, Rotation
-from chunkreuse.prompt import Prompt, Tokens
-from chunkreuse.store.index import Entry
-from chunkreuse.store.store import Handle
+from chunkreuse.engine.cache.cache import Cache
+from chunkreuse.engine.cache.history import History
+from chunkreuse.engine.cache.lookup import Lookup
+from chunkreuse.engine.cache.prefix_cache import state_cuts
+from chunkreuse.engine.forward import passes
+from chunkreuse.engine.forward.step import Step
+from chunkreuse.engine.forward.steps import prefill_step
+from chunkreuse.engine.generation import Answer, Generation
+from chunkreuse.engine.hooks.request import Request as RequestView
+from chunkreuse.engine.hooks.request import kv_of
+from chunkreuse.engine.kv.request_kv import RequestKV
+from chunkreuse.engine.meter import Meter
+from chunkreuse.engine.method import Method
+from chunkreuse.engine.plan import Plan, resumable
+from chunkreuse.engine.result import Result, step_after
+from chunkreuse.engine.runtime import Runtime
+from chunkreuse.prompt import Prompt
+from chunkreuse.store.index import StoreFull
 
 
+@dataclass(eq=False)
 class Request:
-    """A token's slot is its row here. Its position, which RoPE sees, is `positions[slot]`.
+    """A `Scheduler` calls its methods in the order in which they stand here."""
 
-    `forced` holds the slots that are computed whatever the method says, and `candidates` the other
-    ones whose stored KV is approximate. A method may add numbers to `notes`, for the record.
-    """
+    runtime: Runtime
+    history: History  # of its session
+    prompt: Prompt
+    method: Method
+    answer: Answer | None = None  # None for a prefill alone
+    keep: bool = True  # whether the method stores what it wants of the prompt
+    keep_answer: bool = False  # and of the answer
+    keep_result: bool = True  # without it, the request's KV is freed with its last token
+    profile: bool = False
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        prompt: Prompt,
-        plan: Plan,
-        take: abc.Callable[[Entry], Handle],
-        probe: abc.Callable[..., Tensor],
-        clock: Clock,
-    ) -> None:
-        self.runtime, self.prompt, self.plan, self.clock, self._probe = runtime, prompt, plan, clock, probe
-        self.tokens = prompt.ids if plan.tokens is None else plan.tokens
-        self.layers, self.device = len(runtime.architecture.layers), runtime.device
-        self.tokenizer, self.companion = runtime.tokenizer, runtime.companion
-        self.notes: dict[str, float] = {}
-        self.answer: Tokens = ()  # in `keep_answer`: the generated tokens that have KV, at the next slots
-        self.written = 0  # once kept: the tokens that this added to the store
-        self.model_state = runtime.name
-        self.altered = False  # once served: whether a hook corrected its KV or replaced its attention
-        length = len(self.tokens)
-        self.placement = np.arange(length) if plan.positions is None else np.array(plan.positions, np.int64)
-        if len(self.placement) != length:
-            raise InputError(f"the plan gives {len(self.placement)} positions for {length} tokens")
-        self.next_position = int(self.placement.max()) + 1
-        runtime.check_context(max(self.next_position, length))
-        self._place(take)
-        self.survivors = self.forced_slots  # once served: the slots computed at every layer
-        self._turns: dict[tuple[Rope, Tensor, bool], Rotation] = {}
-        self._spent: list[int | Tensor] = []
+    plan: Plan = field(default_factory=Plan, init=False)
+    step: Step | None = field(default=None, init=False)  # its prefill, from admission until that has run
+    first_ms: float = field(default=0.0, init=False)  # when its first token was known
+    _result: Result | None = field(default=None, init=False)
+    _generation: Generation | None = field(default=None, init=False)
 
-    def _place(self, take: abc.Callable[[Entry], Handle]) -> None:
-        self.stored_at, hits, end = self.placement.copy(), [], 0
-        stored, approximate = np.zeros((2, len(self.placement)), bool)
-        for hit in self.plan.hits:
-            inside = 0 <= hit.offset < hit.offset + hit.length <= len(hit.entry.tokens)
-            here, there = slice(hit.slot, hit.slot + hit.length), slice(hit.offset, hit.offset + hit.length)
-            if hit.slot < end or not inside or hit.entry.tokens[there] != self.tokens[here]:
-                raise InputError(f"the hit at slot {hit.slot} is out of order, or holds other tokens")
-            hits.append(Placed(take(hit.entry), hit.offset, hit.length, hit.slot))
-            self.stored_at[here] = hit.entry.position_array[there]
-            stored[here], approximate[here], end = True, not hit.exact, here.stop
-        rotated_from = self.stored_at.copy()
-        for hit in self.plan.hits:
-            if not hit.rotate:
-                here = slice(hit.slot, hit.slot + hit.length)
-                rotated_from[here] = self.placement[here]
-        hybrid = self.runtime.architecture.hybrid
-        held = (
-            [(hit, placed.handle) for hit, placed in zip(self.plan.hits, hits, strict=True)] if hybrid else []
-        )
-        states = States(len(self.placement), held)
-        self.sequence = Sequence(self.runtime, hits, rotated_from, self.placement, self.clock, states)
-        # Exact leading text is the same for every method, and earns none a budget.
-        leading = len(self.prompt.leading)
-        self._budgeted = int(approximate[:leading].sum() + stored[leading:].sum())
-        forced = ~stored
-        forced[-1], approximate[-1] = True, False
-        self.forced_slots = Slots(np.flatnonzero(forced), self.device)
-        self.candidate_slots = Slots(np.flatnonzero(approximate), self.device)
-        self._stored = stored
+    def __post_init__(self) -> None:
+        self.lookup = Lookup(self.runtime.store, self.history, promote=self.keep)
+        self._meter = Meter(self.runtime.devices, self.profile)
 
-    @cached_property
-    def positions(self) -> Tensor:
-        return torch.from_numpy(self.placement).to(self.device)
-
-    @cached_property
-    def stored(self) -> Tensor:
-        return torch.from_numpy(self._stored).to(self.device)
+    @classmethod
+    def going_on_from(cls, result: Result, answer: Answer) -> Request:
+        """Make a request whose prompt is served already, and which only decodes."""
+        kv = kv_of(result.request)
+        kv.check_answer(answer.limit)
+        request = cls(kv.runtime, History(isolate=False), result.request.prompt, Method(), answer, keep=False)
+        request._result = result
+        return request
 
     @property
-    def forced(self) -> Tensor:
-        return self.forced_slots.tensor
+    def prefilled(self) -> bool:
+        return self._result is not None
 
     @property
-    def candidates(self) -> Tensor:
-        return self.candidate_slots.tensor
+    def done(self) -> bool:
+        """Once it is prefilled, whether it needs no more tokens."""
+        return self.answer is None or bool(self.answer.stopped)
 
     @property
-    def attention_layers(self) -> list[int]:
-        """Those at which hooks run: all of them, unless the model is a hybrid."""
-        return [index for index, spec in enumerate(self.runtime.architecture.layers) if not spec.recurrent]
+    def result(self) -> Result:
+        assert self._result is not None
+        return self._result
 
     @property
-    def latent(self) -> bool:
-        """Whether a token's value is a part of its key, so that a correction must change both alike."""
-        return self.runtime.architecture.latent
-
-    @property
-    def fresh(self) -> Tensor:
-        return self.survivors.tensor
-
-    @property
-    def exact(self) -> bool:
-        """Once served: whether its KV is what full recomputation of the prompt gives."""
-        in_order = self.plan.tokens is None and np.array_equal(self.placement, self.sequence.everything.host)
-        repaired = np.isin(self.candidate_slots.host, self.survivors.host).all()
-        return bool(in_order and repaired and not self.altered)
-
-    @property
-    def kv(self) -> Tensor:
-        """`[layers, 2, rows, kv_heads, head_dim]`. Asking for it gives the request a copy of all its KV."""
-        return self.sequence.whole()
-
-    def stored_kv(self, slots: Tensor) -> Tensor:
-        """In `repair`: `[layers, 2, len(slots), kv_heads, head_dim]` in fp32, with keys at position 0."""
-        slots, layers = as_slots(slots, len(self.tokens), "stored_kv"), []
-        if not self.stored[slots].all():
-            raise InputError("stored_kv takes only slots that have stored KV")
-        for index, spec in enumerate(self.runtime.architecture.layers):
-            layers.append(kv := self.sequence.read(index, len(self.tokens)).to(self.device)[:, slots].float())
-            if rotation := self.turn(spec.rope, slots, to_zero=True):
-                self.spend(3 * rotation.apply_(kv[0]).numel())
-        return torch.stack(layers)
-
-    @cached_property
-    def question(self) -> Tensor:
-        """The slots after the last chunk and the last stored token; at least the last slot."""
-        ends = [slot + len(ids) for slot, ids in self.prompt.chunks()[-1:]] + [self.sequence.stored_end]
-        return self.forced[np.searchsorted(self.forced_slots.host, min(max(ends), len(self.tokens) - 1)) :]
-
-    def budget(self, ratio: float) -> int:
-        """floor(ratio * stored tokens). The nudge keeps 0.29 of 100 from being 28."""
-        return min(math.floor(ratio * self._budgeted + 1e-9), len(self.candidate_slots))
-
-    def top(self, scores: Tensor, count: int) -> Tensor:
-        """The `count` candidates with the highest of `scores`, which has a number for every slot."""
-        if scores.shape != (len(self.tokens),) or count < 0:
-            raise InputError(f"top takes a score for each of {len(self.tokens)} slots, and a count from 0")
-        ranked = scores[self.candidates].argsort(descending=True, stable=True)
-        return self.candidates[ranked[:count].sort().values]
-
-    def probe(
-        self, look: abc.Callable[..., None], slots: Tensor | None = None, logits: bool = False
-    ) -> Tensor:
-        """An extra pass at the forced tokens and `slots`, which calls `look(layer)` and may give logits."""
-        return self._probe(self, look, slots, logits)
-
-    def states_at(self, slot: int) -> list[State]:
-        """Once served: each layer's recurrent state before a slot, if the model is a hybrid."""
-        if not self.runtime.architecture.hybrid:
-            return []
-        if (made := self.sequence.states.made.get(slot)) is None:
-            raise InputError(f"a hybrid model's entry needs the state at its end, and slot {slot} has none")
-        return [made.get(layer, ()) for layer in range(self.layers)]
+    def generation(self) -> Generation:
+        assert self._generation is not None
+        return self._generation
 
     def check_model(self) -> None:
-        if self.model_state != self.runtime.name:
-            raise InputError("this result was made under another adapter: switch back, or prefill again")
+        """Refuse to go on from a prefill that was made under another adapter."""
+        kv_of(self.result.request).check_model()
 
-    def check_answer(self, length: int) -> None:
-        start = max(self.next_position, len(self.tokens))
-        self.runtime.check_context(start + length - 1, "the prompt with its answer")
+    def make_plan(self) -> None:
+        """Match and place. The lease keeps the hits readable, however long the request waits."""
+        with self._meter.phase("look-up"):
+            self.plan = planned(self.runtime, self.prompt, self.method, self.lookup)
 
-    def spend(self, flops: int | Tensor) -> None:
-        """Count work. A tensor is read only at the end, so the layer loop never waits for the device."""
-        self._spent.append(flops)
+    def prepare(self) -> Step:
+        """Take the hits' KV, ask the method for its repair, and give the step that carries it out."""
+        if self.step is None:
+            tokens = self.prompt.ids if self.plan.tokens is None else self.plan.tokens
+            with self._meter.phase("look-up"):
+                kv = RequestKV(self.runtime, tokens, self.plan, self.lookup.lease.take, self._meter)
+            if self.runtime.architecture.hybrid and self.plan.written and not len(kv.placement.candidates):
+                kv.states.cuts = state_cuts(self.prompt)  # it may be stored as a prefix
+            if self.answer:
+                kv.check_answer(self.answer.limit)
+            view = RequestView(self.prompt, self.plan, kv, passes.probe)
+            with self._meter.phase("select"):
+                self.step = prefill_step(kv, self.method.repair(view), view)
+        return self.step
 
-    def take_spent(self) -> list[int | Tensor]:
-        spent, self._spent = self._spent, []
-        return spent
+    def restart(self) -> None:
+        """Throw away the prefill's work, and wait to be admitted again."""
+        self.step = None
+        self._result = None
+        self._meter.take_flops()
 
-    def turn(self, rope: Rope | None, slots: Tensor, to_zero: bool) -> Rotation | None:
-        """Between the slots' positions and position 0. Layers that pass the same tensor share one."""
-        if rope is None:
-            return None
-        if (key := (rope, slots, to_zero)) not in self._turns:
-            ends = self.positions[slots], torch.zeros_like(slots)
-            self._turns[key] = rope.between(*(ends if to_zero else ends[::-1]))
-        return self._turns[key]
+    def replan_without(self, keys: set[str]) -> None:
+        """Start again with only what it found before, so that it gains nothing from its neighbours."""
+        lease = self.lookup.lease
+        self.restart()
+        self.lookup = Lookup(self.runtime.store, self.history, promote=self.keep)
+        self.lookup.among = lease.found.keys() - keys
+        self.make_plan()
+        self.lookup.among = None
+        lease.close()
+
+    def take_logits(self, logits: Tensor) -> None:
+        """End the prefill with these logits, or make a new step if the method wants another pass."""
+        step = self.prepare()
+        view = step.task.request
+        assert view is not None
+        with self._meter.phase("select"):
+            retry = step.repair.retry(logits) if step.repair.retry else None
+        if retry is not None:
+            step.kv.forget()
+            self.step = prefill_step(step.kv, retry, view)
+            return
+        step.kv.survivors = step.survivors
+        step.kv.corrected = step.repair.correct is not None
+        step.kv.own_attention = step.repair.attend is not None
+        self.step = None
+        self._result = Result(
+            logits=logits.clone(),
+            phases=dict(self._meter.phase_ms),
+            replayed=self._meter.replayed,
+            attention=self._meter.attention,
+            request=view,
+            repair=replace(step.repair, slots=None, score=None, correct=None, retry=None),
+            computed_slots=step.computed,
+            spent=self._meter.take_flops(),
+        )
+
+    def after_first_token(self, now_ms: float) -> None:
+        """Count the look-ups, and let the method store what it keeps of the prompt."""
+        self.first_ms = now_ms
+        self.runtime.store.counts.update(self.lookup.counts)
+        if self.keep:
+            self.method.keep(self.result.request, self._cache())
+
+    def decoding_step(self) -> Step:
+        """Give the step that leads to the answer's next token."""
+        assert self.answer is not None
+        return step_after(self.result, self.answer.tokens[-1:], len(self.answer.tokens) - 1)
+
+    def finish(self) -> None:
+        """Store what the session keeps of the answer, end the lease, and make what the caller gets."""
+        view = self.result.request
+        if self.keep_answer and view.answer:
+            try:
+                self.method.keep_answer(view, self._cache())
+            except StoreFull as error:  # the answer itself is good
+                warnings.warn(f"the answer's KV is not kept: {error}", stacklevel=1)
+        if self.keep:
+            kv_of(view).states.drop_cuts()
+        self._settle()
+        if answer := self.answer:
+            self._generation = Generation(answer.tokens, answer.text, answer.stopped, self.result.usage)
+        if not self.keep_result:
+            self._result = None
+
+    def keep_late(self) -> None:
+        """After a prefill that ran without `keep`, store what the method keeps of the prompt."""
+        try:
+            self.method.keep(self.result.request, self._cache())
+        except StoreFull as error:  # the request itself was served
+            warnings.warn(f"a request is not stored whole, so less is written: {error}", stacklevel=1)
+        self._settle()
+
+    def release(self) -> None:
+        """End the lease. The KV stays readable, since a request gets a copy of what the pool evicts."""
+        self.lookup.lease.close()
+
+    def _settle(self) -> None:
+        self.release()
+        if written := self.lookup.bill.written(self.runtime.store):
+            self._result = replace(self.result, written=written)
+
+    def _cache(self) -> Cache:
+        return Cache(self.runtime, self.prompt, self.lookup)
+
+
+def planned(runtime: Runtime, prompt: Prompt, method: Method, lookup: Lookup) -> Plan:
+    """Give the method's plan, as far as the model can follow it."""
+    plan = method.plan(prompt, Cache(runtime, prompt, lookup))
+    if runtime.architecture.hybrid:
+        return resumable(plan, len(plan.tokens or prompt.ids))
+    return plan

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""What a prefill gives back."""
 
 from __future__ import annotations
 
@@ -10,53 +10,47 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from chunkreuse.engine import export
-from chunkreuse.engine.step import Step
+from chunkreuse.engine.forward.step import Step
+from chunkreuse.engine.forward.steps import answer_step
+from chunkreuse.engine.generation import Usage
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request, kv_of
+from chunkreuse.engine.kv.slots import Slots
+from chunkreuse.engine.meter import Flops, total
 
 
-@dataclass(frozen=True)
-class Usage:
-    """`reused + recomputed + new` is the prompt's length."""
-
-    reused: int
-    recomputed: int  # stored tokens computed again: a rounded mean over the layers past the check layer
-    new: int  # tokens with no usable stored KV
-    dropped: int = 0  # of the reused: never shown to the model
-    written: int = 0  # added to the store, each copy counted
-
-
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]  # with the end token, if one came
-    text: str  # empty without a tokenizer
-    stopped: str  # "end", "limit" or "stop"
-    usage: Usage
-
-
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
-    """A prefill. `Engine.force` and `Engine.decode` can go on from it, whatever the store evicts."""
+    """A served prompt. `Engine.force` and `Engine.decode` can go on from it, whatever the store evicts."""
 
-    def __init__(self, logits: Tensor, step: Step) -> None:
-        request, repair = step.request, step.repair
-        request.survivors, request.altered = step.survivors, bool(repair.correct or repair.attend)
-        self.logits = logits  # [vocab], fp32
-        self.notes = request.notes
-        self.phases: dict[str, float] = dict(request.clock.ms)
-        self.keep_ms = 0.0  # spent storing, once the logits were ready
-        self._request, self._repair, self._computed = request, repair, step.computed
-        self._spent = request.take_spent()
+    logits: Tensor  # [vocab], fp32
+    phases: dict[str, float]  # milliseconds, if it was profiled
+    replayed: bool  # whether every pass was a CUDA graph
+    attention: str  # the back ends that ran
+    written: int = 0
+    # The rest is the engine's.
+    request: Request
+    repair: Repair  # with no hook but `attend`, since a hook may hold tensors as large as the KV
+    computed_slots: list[Slots]  # at each layer
+    spent: list[Flops]
 
     def to_transformers(self) -> DynamicCache:
-        """A new cache of all but the prompt's last token, for the stock `generate` on the prompt's ids."""
-        return export.to_transformers(self._request, self._repair, self._computed)
+        """Make a cache of all but the prompt's last token, for the stock `generate` on the prompt's ids."""
+        return export.to_transformers(self.request, self.repair, self.computed_slots)
+
+    @property
+    def notes(self) -> dict[str, float]:
+        """The numbers that the method added for the record."""
+        return self.request.notes
 
     @property
     def own_bytes(self) -> int:
-        """The KV that it holds beside the store's pages."""
-        return self._request.sequence.own_bytes
+        """The size of the KV that it holds beside the store's pages."""
+        return kv_of(self.request).private_bytes
 
     @cached_property
     def flops(self) -> int:
-        return sum(map(int, self._spent))
+        return total(self.spent)
 
     @property
     def token_layer_share(self) -> float:
@@ -65,21 +59,27 @@ class Result:
 
     @property
     def usage(self) -> Usage:
-        request, plan = self._request, self._request.plan
-        new = len(request.tokens) - sum(hit.length for hit in plan.hits)
-        past = self._computed[min(self._repair.budgets, default=-1) + 1 :] or [request.survivors]
+        plan = self.request.plan
+        new = len(self.request.tokens) - sum(hit.length for hit in plan.hits)
+        first_check = min(self.repair.budgets, default=-1)
+        past = self.computed_slots[first_check + 1 :] or [kv_of(self.request).survivors]
         recomputed = round(sum(map(len, past)) / len(past)) - new
-        length = len(request.prompt.ids)
+        length = len(self.request.prompt.ids)
         shown = length if plan.origin is None else sum(slot >= 0 for slot in plan.origin)
-        return Usage(length - new - recomputed, recomputed, new, length - shown, request.written)
+        return Usage(length - new - recomputed, recomputed, new, length - shown, self.written)
 
     @cached_property
     def computed(self) -> Tensor:
-        """`[layers, tokens]`: whether each of the prompt's tokens was computed at each layer."""
-        request = self._request
+        """Whether each of the prompt's tokens was computed at each layer, `[layers, tokens]`."""
+        request = self.request
         origin = torch.tensor(request.plan.origin or range(len(request.tokens)))
         # The spare column takes the tokens that are not the prompt's.
         marks = torch.zeros(request.layers, len(request.prompt.ids) + 1, dtype=torch.bool)
-        for layer, slots in enumerate(self._computed):
+        for layer, slots in enumerate(self.computed_slots):
             marks[layer, origin[slots.host]] = True
         return marks[:, :-1]
+
+
+def step_after(result: Result, tokens: list[int], start: int) -> Step:
+    """Make the step for `tokens`, which follow the prompt and the first `start` tokens of its answer."""
+    return answer_step(kv_of(result.request), tokens, start, result.repair, result.request)

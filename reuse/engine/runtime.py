@@ -1,64 +1,70 @@
-"""What every request of one engine shares."""
+"""What every request of one engine shares. No request's state lives here."""
 
 from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from chunkreuse.clock import now_ms
-from chunkreuse.engine.answer import Answer
 from chunkreuse.engine.background import BACKGROUND
+from chunkreuse.engine.generation import Answer
+from chunkreuse.engine.graphs import Graphs
 from chunkreuse.engine.sampling import Sampling
+from chunkreuse.engine.trained import Trained
 from chunkreuse.errors import InputError
 from chunkreuse.kernels import Kernels
 from chunkreuse.model import identity
-from chunkreuse.model.adapters import Adapters
 from chunkreuse.model.architecture import Architecture
-from chunkreuse.model.frozen import Frozen
+from chunkreuse.model.guards import WeightGuard
 from chunkreuse.model.placement import devices, input_device
-from chunkreuse.model.stack import Stack
-from chunkreuse.model.stock import Fastest
-from chunkreuse.model.unchanged import Unchanged
+from chunkreuse.model.runner import ModelRunner
+from chunkreuse.model.variants.adapters import Adapters
 from chunkreuse.prompt import Tokens, encode_text
 from chunkreuse.prompt.chat import frame
 from chunkreuse.store.store import Store
 
-if TYPE_CHECKING:
-    from chunkreuse.engine.graphs import Graphs
-
-PHASES = ("look-up", "load", "rotate", "select", "forward")
-CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET = 1024, 8192
+CPU_TOKEN_BUDGET = 1024
+GPU_TOKEN_BUDGET = 8192
 T = TypeVar("T")
 
 
 class Runtime:
-    """No request's state lives here."""
+    """The model, its runner and its store. `make_companion` makes an `Engine` for a second model."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, stack: Stack, architecture: Architecture, triton: bool, store: Store
+        self,
+        model: Any,
+        tokenizer: Any,
+        runner: ModelRunner,
+        architecture: Architecture,
+        kernels: Kernels,
+        store: Store,
+        make_companion: Callable[[Runtime, str | None], Any],
     ) -> None:
-        self.tokenizer, self.stack, self.architecture, self.store = tokenizer, stack, architecture, store
-        self.triton, self.kernels, self.device = triton, Kernels.load(triton), input_device(model)
-        self.devices = devices(model)  # all that a clock must wait for
-        self.layouts = [layer.layout for layer in architecture.layers]
-        self._kinds = Counter(self.layouts)
-        self.row_bytes = sum(layout.empty(2, 1).nbytes for layout in self.layouts)  # of a request's own KV
+        self.model = model
+        self.tokenizer = tokenizer
+        self.runner = runner
+        self.architecture = architecture
+        self.kernels = kernels
+        self.store = store
         self.graphs: Graphs | None = None
-        self.engine_for: Callable[[Runtime, str | None], Any]  # set by the engine, which this cannot import
+        self.weight_guard = WeightGuard(model)
+        self.trained = Trained(model, architecture, runner.products)
         self.companions: dict[str | None, Any] = {}
-        self.learned: dict[object, Any] = {}  # trained methods' parameters
         self.exports = False  # whether `to_transformers` has been checked on this model
+
+        self.device = input_device(model)
+        self.devices = devices(model)  # all that a clock must wait for
         self.token_budget = CPU_TOKEN_BUDGET if self.device.type == "cpu" else GPU_TOKEN_BUDGET
-        self.stock = Fastest(model, architecture, triton)
-        self.model, self.unchanged, self._adapters = model, Unchanged(model), Adapters(model)
-        self._adapted = self._adapters.state()
+        self.layouts = [layer.layout for layer in architecture.layers]
+        self.row_bytes = sum(layout.empty(2, 1).nbytes for layout in self.layouts)  # of a request's own KV
+
         config = model.config.get_text_config()
         self.bos = _listed(getattr(config, "bos_token_id", None))
         self.end_tokens = frozenset(
@@ -66,27 +72,28 @@ class Runtime:
             for source in (config, getattr(model, "generation_config", None), tokenizer)
             for token in _listed(getattr(source, "eos_token_id", None))
         )
+        self._make_companion = make_companion
+        self._layout_counts = Counter(self.layouts)
+        self._adapters = Adapters(model)
+        self._adapter_state = self._adapters.state()
         # Memory tiers belong to this engine alone, so only a disk store needs the slow hash.
-        self._base = (self._weights if store.disk else "memory") + (store.config.codec or "")
+        self._base_name = (self._weights_hash if store.disk else "memory") + (store.config.codec or "")
 
     @property
     def name(self) -> str:
-        """Of the model as the current call found it, in store keys."""
-        return self._base + self._adapted
+        """The model's name in store keys, with its adapters as the current call found them."""
+        return self._base_name + self._adapter_state
 
     @property
     def fingerprint(self) -> str:
-        state = self._adapters.state()
-        return hashlib.sha256(f"{self._weights} {state}".encode()).hexdigest() if state else self._weights
+        if state := self._adapters.state():
+            return hashlib.sha256(f"{self._weights_hash} {state}".encode()).hexdigest()
+        return self._weights_hash
 
     @cached_property
-    def _weights(self) -> str:
-        self.unchanged.check()
+    def _weights_hash(self) -> str:
+        self.weight_guard.check()
         return identity.fingerprint(self.model)
-
-    @cached_property
-    def frozen(self) -> Frozen:
-        return Frozen(self.model, self.architecture)
 
     @cached_property
     def background(self) -> Tokens:
@@ -100,35 +107,39 @@ class Runtime:
         return frame(self.tokenizer, "")[0] if getattr(self.tokenizer, "chat_template", None) else None
 
     def exclusive(self, work: Callable[[], T]) -> T:
-        """Every call that runs the model or reads the store goes through here."""
+        """Check the model, and run `work` while no other thread uses the model or the store."""
         with self.store.lock:
-            self.unchanged.check()
-            self.stack.hooks.refresh()
-            if (state := self._adapters.state()) != self._adapted:
-                self._adapted = "changing"  # so that an interrupt here leaves no state half followed
-                self.stack.follow_adapters()
-                self.stock.follow_adapters()
+            self.weight_guard.check()
+            self.runner.hooks.refresh()
+            if (state := self._adapters.state()) != self._adapter_state:
+                self._adapter_state = "changing"  # so that an interrupt here leaves no state half followed
+                self.runner.follow_adapters()
                 if self.graphs:
                     self.graphs.forget()
-                self._adapted = state
+                self._adapter_state = state
             return self.store.exclusive(work)
 
+    def eagerly(self) -> AbstractContextManager[None]:
+        """Replay no graph inside the block. A graph's memory is held in advance, so no gauge would see it."""
+        return self.graphs.suspended() if self.graphs else nullcontext()
+
     def companion(self, name: str | None) -> Any:
-        """An `Engine` for a second model that a method runs, loaded once. None names the served model."""
+        """Give an `Engine` for a method's second model, loaded once. None names the served model."""
         if name not in self.companions:
             with torch.inference_mode(False):  # or a change to its weights could not be seen
-                self.companions[name] = engine = self.engine_for(self, name)
+                self.companions[name] = engine = self._make_companion(self, name)
             self.store.companions.append(engine.store)
         return self.companions[name]
 
     def answer(
         self, limit: int, stop: Sequence[str], closing: str | None = None, sampling: Sampling | None = None
     ) -> Answer:
+        """Begin an answer that ends at this model's end tokens."""
         return Answer(self.tokenizer, self.end_tokens, limit, stop, closing, sampling)
 
     def allocate(self, rows: int) -> list[Tensor]:
-        """Unset KV for every layer, with one allocation for each kind."""
-        blocks = {layout: iter(layout.empty(count, 2, rows)) for layout, count in self._kinds.items()}
+        """Make unset KV for every layer, with one allocation for each kind of layer."""
+        blocks = {layout: iter(layout.empty(count, 2, rows)) for layout, count in self._layout_counts.items()}
         return [next(blocks[layout]) for layout in self.layouts]
 
     def check_tokens(self, tokens: Tokens) -> None:
@@ -144,34 +155,7 @@ class Runtime:
             raise InputError(f"{what} needs {needed} positions, past the model's context of {context}")
 
 
-class Clock:
-    """Milliseconds by phase. An inner phase's time is not counted in the outer one."""
-
-    def __init__(self, runtime: Runtime, on: bool = False) -> None:
-        self.ms = dict.fromkeys(PHASES if on else (), 0.0)
-        self._runtime, self._on = runtime, on
-        self._open: list[str] = []
-        self._since = 0.0
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        self._tick()
-        # A probe's forward pass is a cost of selection.
-        inherited = phase == "forward" and "select" in self._open
-        self._open.append("select" if inherited else phase)
-        try:
-            yield
-        finally:
-            self._tick()
-            self._open.pop()
-
-    def _tick(self) -> None:
-        if self._on:
-            now = now_ms(self._runtime.devices)
-            if self._open:
-                self.ms[self._open[-1]] += now - self._since
-            self._since = now
-
-
 def _listed(ids: int | Sequence[int] | None) -> tuple[int, ...]:
-    return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
+    if isinstance(ids, int):
+        return (ids,)
+    return tuple(ids or ())

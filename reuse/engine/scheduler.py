@@ -1,207 +1,146 @@
-"""Turns waiting requests into batches."""
+"""The queues of waiting and running requests, and the batches that are made from them."""
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+
+import torch
 
 from chunkreuse.clock import now_ms
-from chunkreuse.engine import batch, decoding
-from chunkreuse.engine.answer import Answer
-from chunkreuse.engine.cache import Cache
-from chunkreuse.engine.history import History
-from chunkreuse.engine.method import Method
-from chunkreuse.engine.plan import Plan
+from chunkreuse.engine.forward import passes
+from chunkreuse.engine.generation import extend
 from chunkreuse.engine.request import Request
-from chunkreuse.engine.result import Generation, Result
-from chunkreuse.engine.runtime import Clock, Runtime
-from chunkreuse.engine.states import resumable
-from chunkreuse.engine.step import Step
-from chunkreuse.prompt import Prompt
-from chunkreuse.store.index import StoreFull
-from chunkreuse.store.lease import Lease
-
-
-@dataclass(eq=False)
-class Ticket:
-    """A request, from its arrival to its last token."""
-
-    prompt: Prompt
-    method: Method
-    history: History
-    clock: Clock
-    keep: bool = True
-    answer: Answer | None = None  # None for a prefill alone
-    keep_answer: bool = False
-    plan: Plan = field(init=False)
-    cache: Cache = field(init=False)
-    step: Step | None = None  # once admitted
-    result: Result = field(init=False)
-    first_ms: float = 0.0  # when its first token was known
-
-    @property
-    def generation(self) -> Generation:
-        assert self.answer is not None
-        return decoding.generation(self.result, self.answer)
+from chunkreuse.engine.runtime import Runtime
 
 
 class Scheduler:
-    """First come, first served. A step prefills the requests that fit, then decodes a token for all.
-
-    A request fits if the rows of the pass stay within the token budget, and the KV of all running requests
-    within the pool's size. The first always fits. Use it inside `Store.exclusive`.
-    """
+    """Serves requests in their order of arrival. Call it inside `Runtime.exclusive`."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.waiting: deque[Ticket] = deque()
-        self.running: list[Ticket] = []
-        self._runtime, self._store = runtime, runtime.store
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self._runtime = runtime
+        self._store = runtime.store
 
-    def submit(self, tickets: Iterable[Ticket]) -> None:
-        """Plan requests against the store as it is. Their hits stay readable however long they wait."""
-        for ticket in tickets:
-            self._plan(ticket)
-            for hit in ticket.plan.hits:
-                self._store.index.touch(hit.entry)
-            self.waiting.append(ticket)
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
 
-    def cancel(self, ticket: Ticket) -> None:
-        for queue in self.waiting, self.running:
-            if ticket in queue:
-                queue.remove(ticket)
-                ticket.cache.lease.close()
+    def submit(self, request: Request) -> None:
+        """Plan a request against the store as it is now, and queue it."""
+        if request.prefilled:
+            request.check_model()
+            self._start([request])
+            return
+        request.make_plan()
+        for hit in request.plan.hits:
+            self._store.index.touch(hit.entry)
+        self.waiting.append(request)
 
-    def drain(self) -> None:
-        while self.waiting or self.running:
-            self.step()
-
-    def start(self) -> None:
-        """Bring the waiting requests that fit to their first token."""
-        served = self._prefill(self._admit())
-        decoding.begin([(ticket.result, ticket.answer) for ticket in served if ticket.answer])
-        first_ms = now_ms(self._runtime.devices) if served else 0.0
-        for ticket in served:
-            ticket.first_ms = first_ms
-            self._store.counts.update(ticket.cache.counts)
-            if ticket.keep:
-                started = now_ms()
-                ticket.method.keep(ticket.result._request, ticket.cache)
-                ticket.result.keep_ms = now_ms(self._runtime.devices) - started
-        self.running += served
-
-    def step(self) -> list[Ticket]:
-        """Gives the requests that finished."""
-        self.start()
-        decoding.advance([(ticket.result, ticket.answer) for ticket in self.running if ticket.answer])
-        finished = [ticket for ticket in self.running if ticket.answer is None or ticket.answer.stopped]
-        for ticket in finished:
-            finish(ticket)
-            self.running.remove(ticket)
+    def step(self) -> list[Request]:
+        """Prefill the waiting requests that fit, decode a token for the running, and give the finished."""
+        decoding = [request for request in self.running if not request.done]
+        if self.waiting:
+            self._start(self._prefill(self._admit()))
+        self._decode(decoding)
+        finished = [request for request in self.running if request.done]
+        for request in finished:
+            request.finish()
+            self.running.remove(request)
         return finished
 
-    def _plan(self, ticket: Ticket, among: set[str] | None = None) -> None:
-        with ticket.clock("look-up"):
-            lease = Lease(self._store, ticket.keep)
-            ticket.cache = Cache(self._runtime, ticket.history, lease, ticket.prompt, among)
-            ticket.plan, ticket.step = planned(ticket.method, ticket.prompt, ticket.cache), None
-            ticket.cache.among = None
+    def cancel(self, request: Request) -> None:
+        for queue in self.waiting, self.running:
+            if request in queue:
+                queue.remove(request)
+                request.release()
 
-    def _admit(self) -> list[Ticket]:
-        admitted: list[Ticket] = []
-        rows, shared, own = len(self.running), dict[str, int](), 0.0
-        width = self._runtime.row_bytes / self._store.token_bytes  # own rows are never quantised
-        for ticket in self.running if self.waiting else ():
-            shared |= _entries(ticket.plan, self._store.page_tokens)
-            own += ticket.result.own_bytes / self._store.token_bytes
-        for ticket in self.waiting:
-            shared |= _entries(ticket.plan, self._store.page_tokens)
-            new = len(ticket.prompt.ids) - sum(hit.length for hit in ticket.plan.hits)
-            own += width * (new + (ticket.answer.limit if ticket.answer else 0))
-            own += self._store.state_bytes / self._store.token_bytes
-            full = sum(shared.values()) + own > self._store.capacity or rows >= self._runtime.token_budget
-            if full and (admitted or self.running):
+    def _admit(self) -> list[Request]:
+        """Choose the waiting requests that fit. If nothing is running, the first one always does.
+
+        The rows of the pass must stay within the token budget, and all requests' KV within the pool's size.
+        """
+        admitted: list[Request] = []
+        rows = len(self.running)
+        shared: dict[str, int] = {}
+        private_bytes = 0
+        for request in self.running:
+            shared |= self._pool_bytes(request)
+            private_bytes += request.result.own_bytes
+        for request in self.waiting:
+            shared |= self._pool_bytes(request)
+            private_bytes += self._expected_private_bytes(request)
+            over_pool = sum(shared.values()) + private_bytes > self._store.capacity * self._store.token_bytes
+            if (over_pool or rows >= self._runtime.token_budget) and (admitted or self.running):
                 break
-            rows += len(self._prepare(ticket).rows)
+            rows += request.prepare().count
             if admitted and rows > self._runtime.token_budget:
                 break
-            admitted.append(ticket)
+            admitted.append(request)
         return admitted
 
-    def _prepare(self, ticket: Ticket) -> Step:
-        if ticket.step is None:
-            with ticket.clock("look-up"):
-                take = ticket.cache.lease.take
-                request = Request(self._runtime, ticket.prompt, ticket.plan, take, batch.probe, ticket.clock)
-            if ticket.plan.written and not len(request.candidate_slots):  # it may be stored as a prefix
-                request.sequence.states.cuts = ticket.cache.cuts
-            if ticket.answer:
-                request.check_answer(ticket.answer.limit)
-            with ticket.clock("select"):
-                ticket.step = Step.prefill(request, ticket.method.repair(request))
-        return ticket.step
+    def _pool_bytes(self, request: Request) -> dict[str, int]:
+        """Give the room that each of a request's hits takes in the pool, by key."""
+        page = self._store.page_tokens
+        entries = (hit.entry for hit in request.plan.hits)
+        return {
+            entry.key: -(-len(entry.tokens) // page) * page * self._store.token_bytes for entry in entries
+        }
 
-    def _prefill(self, tickets: list[Ticket]) -> list[Ticket]:
-        """Gives those that were served. One that read a corrupt entry goes on waiting, with a new plan."""
-        passing = tickets
-        while passing:
-            steps, again = [self._prepare(ticket) for ticket in passing], []
-            outputs = batch.run(steps)
+    def _expected_private_bytes(self, request: Request) -> int:
+        rows = len(request.prompt.ids) - sum(hit.length for hit in request.plan.hits)
+        if request.answer:
+            rows += request.answer.limit
+        return rows * self._runtime.row_bytes + self._store.state_bytes
+
+    def _prefill(self, admitted: list[Request]) -> list[Request]:
+        """Run the admitted requests to their logits, and give them. Gives none if they must start again."""
+        while unserved := [request for request in admitted if not request.prefilled]:
+            outputs = passes.run([request.prepare() for request in unserved])
             self._replan_corrupt()
-            for ticket, step, (logits,) in zip(passing, steps, outputs, strict=True):
-                if ticket.step is None:
-                    continue
-                with ticket.clock("select"):
-                    repair = step.repair.retry(logits) if step.repair.retry else None
-                if repair is None:
-                    ticket.result = Result(logits.clone(), step)
-                else:
-                    step.request.sequence.forget()
-                    ticket.step = Step.prefill(step.request, repair)
-                    again.append(ticket)
-            passing = again
-        # Storing follows the order of arrival, so all behind a request that starts again wait for it.
-        if any(ticket.step is None for ticket in tickets):
-            for ticket in tickets:
-                ticket.step = None
-            return []
-        for _ in tickets:
-            self.waiting.popleft()
-        return tickets
+            if any(request.step is None for request in unserved):
+                # Storing follows the order of arrival, so the others wait for one that starts again.
+                for request in admitted:
+                    request.restart()
+                return []
+            for request, (logits,) in zip(unserved, outputs, strict=True):
+                request.take_logits(logits)
+        return [self.waiting.popleft() for _ in admitted]
 
     def _replan_corrupt(self) -> None:
+        """Give a new plan to each waiting request that has found an entry which failed to load."""
         self._store.finish_loading()
-        corrupt = set().union(*(ticket.cache.lease.corrupt() for ticket in self.waiting if ticket.step))
-        for ticket in self.waiting if corrupt else ():
-            lease = ticket.cache.lease
-            if not corrupt.isdisjoint(lease.found):
-                # Only what it found before, so that it gains nothing from its neighbours.
-                self._plan(ticket, among=lease.found.keys() - corrupt)
-                lease.close()
+        corrupt = set().union(*(request.lookup.lease.corrupt() for request in self.waiting if request.step))
+        if corrupt:
+            for request in self.waiting:
+                if not corrupt.isdisjoint(request.lookup.lease.found):
+                    request.replan_without(corrupt)
+
+    def _start(self, prefilled: list[Request]) -> None:
+        """Give each request its first token. Storing comes after that, so it is off the clock."""
+        answering = {each.answer: each.result.logits for each in prefilled if each.answer and not each.done}
+        if answering:
+            extend(list(answering), torch.stack(list(answering.values())))
+        first_ms = now_ms(self._runtime.devices)
+        for request in prefilled:
+            request.after_first_token(first_ms)
+        self.running += prefilled
+
+    def _decode(self, requests: list[Request]) -> None:
+        if requests:
+            logits = passes.run_within_budget([request.decoding_step() for request in requests])
+            extend([request.answer for request in requests if request.answer], torch.cat(list(logits)))
 
 
-def planned(method: Method, prompt: Prompt, cache: Cache) -> Plan:
-    """The method's plan, as far as the model can follow it."""
-    plan = method.plan(prompt, cache)
-    return resumable(plan, len(plan.tokens or prompt.ids)) if cache.hybrid else plan
+def serve(runtime: Runtime, requests: Sequence[Request]) -> None:
+    """Serve requests to their ends. All of them are planned before any is served."""
 
+    def work() -> None:
+        scheduler = Scheduler(runtime)
+        for request in requests:
+            scheduler.submit(request)
+        while scheduler.busy:
+            scheduler.step()
 
-def finish(ticket: Ticket) -> None:
-    """After a request's last token: store what its session keeps of the answer, and end its lease."""
-    request = ticket.result._request
-    if ticket.keep_answer and ticket.answer and len(ticket.answer.tokens) > 1:
-        request.answer = tuple(ticket.answer.tokens[:-1])
-        try:
-            ticket.method.keep_answer(request, ticket.cache)
-        except StoreFull as error:  # the answer itself is good
-            warnings.warn(f"the answer's KV is not kept: {error}", stacklevel=1)
-    if ticket.keep:
-        request.sequence.states.drop_cuts()
-    ticket.cache.lease.close()
-    request.written = ticket.cache.written()
-
-
-def _entries(plan: Plan, page_tokens: int) -> dict[str, int]:
-    """The tokens that each of its entries takes in the pool."""
-    return {hit.entry.key: -(-len(hit.entry.tokens) // page_tokens) * page_tokens for hit in plan.hits}
+    runtime.exclusive(work)

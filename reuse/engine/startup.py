@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -10,24 +10,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chunkreuse.engine import batch
+from chunkreuse.engine.forward import passes
+from chunkreuse.engine.forward.steps import answer_step
+from chunkreuse.engine.graphs import Capture, CudaCapture, Graphs
+from chunkreuse.engine.hooks.repair import Repair
 from chunkreuse.engine.plan import Hit, Plan
-from chunkreuse.engine.repair import Repair
 from chunkreuse.engine.runtime import Runtime
-from chunkreuse.engine.step import Step
 from chunkreuse.errors import InputError
+from chunkreuse.kernels import Kernels
 from chunkreuse.model import architecture, selfcheck
-from chunkreuse.model.adapters import refuse_adapters
 from chunkreuse.model.loading import refusing
 from chunkreuse.model.placement import input_device, is_dispatched, refuse_placement
-from chunkreuse.model.quantised import prepare_quantised
-from chunkreuse.model.stack import Stack
+from chunkreuse.model.runner import ModelRunner
+from chunkreuse.model.variants.adapters import refuse_adapters
+from chunkreuse.model.variants.quantised import prepare_quantised
 from chunkreuse.store.config import StoreConfig
 from chunkreuse.store.store import Handle, Store
 
 
 @torch.inference_mode()
-def start(model: Any, tokenizer: Any, config: StoreConfig, kernels: str) -> Runtime:
+def start(
+    model: Any,
+    tokenizer: Any,
+    config: StoreConfig,
+    kernels: str,
+    make_companion: Callable[[Runtime, str | None], Any],
+) -> Runtime:
+    """Observe a model, make its store, and compare the engine's pass with the stock forward."""
     triton = _uses_triton(kernels, input_device(model))
     with refusing(model.config):
         architecture.refuse_by_config(model.config)
@@ -35,10 +44,10 @@ def start(model: Any, tokenizer: Any, config: StoreConfig, kernels: str) -> Runt
         architecture.frequencies(model)
         refuse_placement(model)
         prepare_quantised(model)
-        stack = Stack(model)
-        found = architecture.observe(model, stack)
+        runner = ModelRunner(model)
+        found = architecture.observe(model, runner)
     store = Store(config, [layer.layout for layer in found.layers])
-    runtime = Runtime(model, tokenizer, stack, found, triton, store)
+    runtime = Runtime(model, tokenizer, runner, found, Kernels.load(triton), store, make_companion)
     with refusing(model.config):
         if triton:
             selfcheck.check_kernels(runtime.kernels, found, store.codec)
@@ -63,21 +72,19 @@ def _uses_triton(kernels: str, device: torch.device) -> bool:
 
 
 def _two_passes(runtime: Runtime, head: Sequence[int], tail: Sequence[int]) -> Tensor:
-    """The logits after each of `tail`, from a pass that reads the first half of `head` in place."""
-    tokens, half = tuple(head), max(1, len(head) // 2)
-    first = batch.encode(runtime, tokens[:half], Plan())
-    lent = Handle.private(tokens[:half], tuple(range(half)), first.sequence.layers(), first.states_at(half))
-    request = batch.encode(runtime, tokens, Plan([Hit(lent.entry, 0, half)]), lambda entry: lent)
-    return batch.run([Step.answer(request, Repair(), tail, 0)])[0]
+    """Give the logits after each of `tail`, from a pass that reads the first half of `head` in place."""
+    tokens = tuple(head)
+    half = max(1, len(head) // 2)
+    first = passes.encode(runtime, tokens[:half], Plan())
+    lent = Handle.private(tokens[:half], tuple(range(half)), first.layers(), first.states_at(half))
+    kv = passes.encode(runtime, tokens, Plan([Hit(lent.entry, 0, half)]), lambda entry: lent)
+    return passes.run([answer_step(kv, tail, 0, Repair())])[0]
 
 
 def _start_graphs(runtime: Runtime) -> None:
-    """A graph is captured on one request and replayed on another, so anything that it froze shows."""
-    from chunkreuse.engine.graphs import Graphs  # it needs Triton
-
-    capture = _capture(runtime.device)
-    runtime.graphs = graphs = Graphs(runtime.stack, runtime.architecture, runtime.store.pools[0].kv, capture)
-    if capture is not None:
+    """Capture graphs on one request and replay them on another, so that anything which they froze shows."""
+    runtime.graphs = graphs = Graphs(runtime.layouts[0].dtype, partial(_new_capture, runtime.device))
+    if graphs.captures:
         graphs.checking = True
         for rows in 1, 4:
             _two_passes(runtime, [1, 2, 3], [4] * rows)
@@ -85,7 +92,5 @@ def _start_graphs(runtime: Runtime) -> None:
         graphs.checking = False
 
 
-def _capture(device: torch.device) -> Any:
-    from chunkreuse.engine.graphs import CudaCapture
-
+def _new_capture(device: torch.device) -> Capture | None:
     return CudaCapture(device) if device.type == "cuda" else None

@@ -4,68 +4,65 @@ from __future__ import annotations
 
 from typing import Self
 
-from chunkreuse.engine import decoding
-from chunkreuse.engine.pieces import Pieces
-from chunkreuse.engine.result import Generation
-from chunkreuse.engine.runtime import Runtime
-from chunkreuse.engine.scheduler import Scheduler, Ticket, finish
+from chunkreuse.engine.detokenizer import Detokenizer
+from chunkreuse.engine.generation import Generation
+from chunkreuse.engine.request import Request
+from chunkreuse.engine.scheduler import Scheduler
 from chunkreuse.errors import InputError
 
 
 class Stream:
-    """Strings that join to `generate`'s text. Once the answer has ended, `generation` is what that gives.
+    """Pieces of text that add up to `generate`'s. Once the answer has ended, `generation` is what that gives.
 
     The prompt is served at once. Between pieces it holds no lock and pins no page: like any `Result`, it gets
     a copy of what the pool evicts.
     """
 
-    def __init__(self, runtime: Runtime, ticket: Ticket) -> None:
-        assert ticket.answer is not None
-        if runtime.tokenizer is None:
+    def __init__(self, request: Request) -> None:
+        assert request.answer is not None
+        self._runtime = request.runtime
+        if self._runtime.tokenizer is None:
             raise InputError("a stream of text needs a tokenizer: pass one to Engine")
         self.generation: Generation | None = None
-        self._runtime, self._answer = runtime, ticket.answer
-        self._ticket: Ticket | None = ticket
+        self._answer = request.answer
+        self._scheduler = Scheduler(self._runtime)
         self._ready = ""  # certain, and not yet read
-        runtime.exclusive(lambda: self._prefill(ticket))
+        self._runtime.exclusive(lambda: self._prefill(request))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
         try:
-            while not self._ready and self._ticket:
-                self._runtime.exclusive(self._advance)
+            while not self._ready and self._scheduler.busy:
+                self._runtime.exclusive(self._step)
         except BaseException:
             self.close()
             raise
-        piece, self._ready = self._ready, ""
+        piece = self._ready
+        self._ready = ""
         if not piece:
             raise StopIteration
         return piece
 
     def close(self) -> None:
         """Give up the rest of the answer, and free its KV."""
-        self._ticket, self._ready = None, ""
+        self._scheduler = Scheduler(self._runtime)
+        self._ready = ""
 
-    def _prefill(self, ticket: Ticket) -> None:
-        scheduler = Scheduler(self._runtime)
-        scheduler.submit([ticket])
-        while scheduler.waiting:
-            scheduler.start()
-        self._pieces = Pieces(self._answer)
-        self._collect(ticket)
-        ticket.cache.lease.close()
+    def _prefill(self, request: Request) -> None:
+        self._model_name = self._runtime.name
+        self._detokenizer = Detokenizer(self._answer)
+        self._scheduler.submit(request)
+        while self._scheduler.waiting:
+            self._step()
+        request.release()
 
-    def _advance(self) -> None:
-        if ticket := self._ticket:  # another thread may have closed it
-            if ticket.result._request.model_state != self._runtime.name:
-                raise InputError("the model's adapter changed while this stream was open: start it again")
-            decoding.advance([(ticket.result, self._answer)])
-            self._collect(ticket)
-
-    def _collect(self, ticket: Ticket) -> None:
-        self._ready += self._pieces.take()
-        if self._answer.stopped:
-            finish(ticket)
-            self.generation, self._ticket = ticket.generation, None
+    def _step(self) -> None:
+        if self._model_name != self._runtime.name:
+            raise InputError("the model's adapter changed while this stream was open: start it again")
+        scheduler = self._scheduler
+        if scheduler.busy:  # another thread may have closed the stream
+            for request in scheduler.step():
+                self.generation = request.generation
+            self._ready += self._detokenizer.take()

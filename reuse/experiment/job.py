@@ -36,7 +36,7 @@ from chunkreuse.experiment.tracking import Tracker
 from chunkreuse.experiment.workload import examples, survey
 from chunkreuse.model.loading import origin
 from chunkreuse.model.placement import resolved_map
-from chunkreuse.model.quantised import schemes
+from chunkreuse.model.variants.quantised import schemes
 from chunkreuse.prompt.chat import TODAY
 from chunkreuse.tasks.base import Example
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from chunkreuse import Engine
-from chunkreuse.engine import decoding
-from chunkreuse.engine.answer import answer_text, final_text
+from chunkreuse.engine import scheduler
+from chunkreuse.engine.forcing import force
+from chunkreuse.engine.generation import answer_text, final_text
+from chunkreuse.engine.request import Request
 from chunkreuse.engine.sampling import Sampling, choose
 from chunkreuse.experiment.definitions import CURRENT
 from chunkreuse.experiment.environment import hardware_of
@@ -82,9 +84,10 @@ def compare(
     shared_device: bool | None,
 ) -> list[Measured]:
     queries = [query_of(engine, plan, each) for each in examples]
-    fulls = references(engine, queries, plan.reference_cache, [each.stock for each in served])
+    fulls = references(engine, queries, plan.reference_cache)
     pairs = [(each.result, full.tokens) for each, full in zip(served, fulls, strict=True)]
-    measured, forced = [], engine.runtime.exclusive(lambda: decoding.force(pairs))
+    forced = force(engine.runtime, pairs)
+    measured = []
     for example, each, query, full, logits in zip(examples, served, queries, fulls, forced, strict=True):
         leaked = leak(engine, plan.method, example, each if len(examples) == 1 else None)
         measured.append(
@@ -102,16 +105,11 @@ def compare(
         )
     # For the others, decoding would only repeat the reference's tokens.
     parted = [(each, query) for each, query in zip(measured, queries, strict=True) if each.parts]
-    answers = [
-        (
-            each.served.result,
-            engine.runtime.answer(query.max_new_tokens, query.stop, each.closing, each.sampling),
-        )
-        for each, query in parted
-    ]
-    generations = engine.runtime.exclusive(lambda: decoding.decode(answers))
-    for (own, _), generation in zip(parted, generations, strict=True):
-        own.tokens, own.stopped = tuple(generation.tokens), generation.stopped
+    requests = [Request.going_on_from(each.served.result, query.answer(engine)) for each, query in parted]
+    scheduler.serve(engine.runtime, requests)
+    for (each, _), request in zip(parted, requests, strict=True):
+        each.tokens = tuple(request.generation.tokens)
+        each.stopped = request.generation.stopped
     return measured
 
 
@@ -157,7 +155,11 @@ def record_of(
         "cut_tokens": example.cut_tokens,
         **served.times,
         "hardware": hardware_of(engine),
-        "reference_attention": engine.runtime.stock.attention(len(ids)),
+        "matrix_products": engine.runtime.runner.products.backend,
+        "attention": result.attention,
+        "replayed": result.replayed,
+        "reference_attention": served.reference and served.reference.attention,
+        "reference_replayed": served.reference and served.reference.replayed,
         "shared_device": measured.shared_device,
         "bandwidth_gb_s": plan.store.bandwidth_gb_s,
         "flops": result.flops,

@@ -6,9 +6,7 @@ import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +16,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from chunkreuse import Engine
-from chunkreuse.engine.answer import extend
+from chunkreuse.engine.generation import Answer, extend
 from chunkreuse.engine.sampling import Sampling
 from chunkreuse.experiment.folder import write_atomically
 from chunkreuse.experiment.plan import digest
-from chunkreuse.model import stock
+from chunkreuse.model.reference import ReferenceModel, cache_of
 from chunkreuse.prompt import Tokens
 
 CACHE_VERSION = 2
@@ -36,6 +34,10 @@ class Query:
     closing: str = ""  # the mark that ends the reasoning which the prompt has begun
     sampling: Sampling | None = None
 
+    def answer(self, engine: Engine) -> Answer:
+        """Begin an answer to this query."""
+        return engine.runtime.answer(self.max_new_tokens, self.stop, self.closing, self.sampling)
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -45,13 +47,11 @@ class Reference:
     damaged: bool = False  # the cache had it, and it failed its checksum
 
 
-def references(
-    engine: Engine, queries: Sequence[Query], folder: Path, prefilled: Sequence[Any] = ()
-) -> list[Reference]:
-    """From the cache in `folder`, or else decoded together. A query's `prefilled` saves a forward pass."""
+def references(engine: Engine, queries: Sequence[Query], folder: Path) -> list[Reference]:
+    """Give the reference's answers: from the cache in `folder`, or else decoded together."""
     paths = [folder / f"{_key(engine, query)}.safetensors" for query in queries]
     found = {path: cached for path in paths if (cached := _read(path))}
-    missing = {path: pair for path, *pair in zip_longest(paths, queries, prefilled) if path not in found}
+    missing = {path: query for path, query in zip(paths, queries, strict=True) if path not in found}
     for path, computed in zip(missing, _compute(engine, list(missing.values())), strict=True):
         if damaged := path.exists():
             warnings.warn(f"{path} is corrupt and counts as a miss", stacklevel=1)
@@ -101,23 +101,22 @@ def _key(engine: Engine, query: Query) -> str:
 class _Decoding:
     """A prompt is prefilled alone, since padding would need a mask."""
 
-    def __init__(self, engine: Engine, query: Query, prefilled: Any) -> None:
-        prefilled = stock.prefill(engine.model, query.ids) if prefilled is None else prefilled
-        self.cache, self.rows = stock.cache_of(prefilled), [prefilled.logits[0, -1]]
-        self.answer = engine.runtime.answer(query.max_new_tokens, query.stop, query.closing, query.sampling)
-        extend([self.answer], self.rows[0][None])
+    def __init__(self, model: ReferenceModel, ids: Tokens, answer: Answer) -> None:
+        output = model.prefill(ids)
+        self.cache = cache_of(output)
+        self.rows = [output.logits[0, -1]]
+        self.answer = answer
+        extend([answer], self.rows[0][None])
 
 
 @torch.inference_mode()
-def _compute(engine: Engine, queries: Sequence[Sequence[Any]]) -> list[Reference]:
+def _compute(engine: Engine, queries: Sequence[Query]) -> list[Reference]:
     if not queries:
         return []
-    every, decoder = (
-        [_Decoding(engine, *pair) for pair in queries],
-        stock.BatchDecoder(engine.model, engine.runtime.architecture),
-    )
+    model = ReferenceModel(engine.model, engine.runtime.architecture, engine.runtime.runner.products)
+    every = [_Decoding(model, query.ids, query.answer(engine)) for query in queries]
     while going := [each for each in every if not each.answer.stopped]:
-        logits = decoder.step([each.cache for each in going], [each.answer.tokens[-1] for each in going])
+        logits = model.step([each.cache for each in going], [each.answer.tokens[-1] for each in going])
         extend([each.answer for each in going], logits)
         for each, row in zip(going, logits, strict=True):
             each.rows.append(row)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, median_low
 from typing import Any
 
 from chunkreuse import Engine, Method
-from chunkreuse.engine import session
+from chunkreuse.engine import scheduler
 from chunkreuse.engine.plan import Plan
+from chunkreuse.engine.reference_prefill import ReferencePrefill, Timing
+from chunkreuse.engine.request import Request
 from chunkreuse.engine.result import Result
-from chunkreuse.engine.scheduler import Scheduler, Ticket
 from chunkreuse.experiment.summary import TIMES
 from chunkreuse.metrics.timing import peak_bytes, time_ms, timed
 from chunkreuse.store.store import COUNTS
@@ -26,7 +27,7 @@ class Served:
     stored_bytes: int | None
     counters: dict[str, int] = field(default_factory=dict)
     times: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(TIMES))
-    stock: Any = None  # the reference's prefill, where the model as it was loaded ran for the clock
+    reference: Timing | None = None  # of the full prefill that it was timed against
     peak_bytes: int | None = None
 
 
@@ -34,13 +35,16 @@ class _Replay:
     """An example in a session of its own, with each request's hits held against those that were warmed."""
 
     def __init__(self, engine: Engine, method: Method, example: Example) -> None:
-        self._method, self._example = method, example
-        self._session, self._warmed, self._lost = engine.session(), 0, 0
+        self._method = method
+        self._example = example
+        self._warmed = 0
+        self._lost = 0
+        self._session = engine.session()
         self._session.reset()
 
     def warm(self) -> None:
         for companion in self._session.runtime.companions.values():
-            companion._session.reset(isolate=False)  # so that its history is this example's
+            companion.default_session.reset(isolate=False)  # so that its history is this example's
         for prompt in self._example.history:
             self._session.warm(prompt, self._method)
 
@@ -51,26 +55,28 @@ class _Replay:
 
     def stored_bytes(self) -> int | None:
         """Of its own history, in a store that others share. Their branches would add recurrent states."""
-        store, seen = self._session.runtime.store, self._session._history.seen
+        store, seen = self._session.runtime.store, self._session.history.seen
         total = sum(store.entry_bytes(len(entry.tokens)) for key, entry in seen.items() if store.holds(key))
         for companion in self._session.runtime.companions.values():
-            held = filter(None, map(companion.store.index.entries.get, companion._session._history.seen))
+            held = filter(
+                None, map(companion.store.index.entries.get, companion.default_session.history.seen)
+            )
             total += sum(companion.store.entry_bytes(len(entry.tokens)) for entry in held)
         return None if store.state_bytes else total
 
-    def ticket(self) -> Ticket:
+    def request(self) -> Request:
         """It keeps nothing, or a second repeat would be a prefix hit."""
-        return self._session.ticket(self._example.request, self._method, keep=False)
+        return self._session.prefill_request(self._example.request, self._method, keep=False)
 
-    def finish(self, ticket: Ticket, **timing: Any) -> Served:
-        self._count(self._session.lossless_plan(ticket.prompt, self._method), ticket.result)
-        self._session.keep(ticket)  # for the count of what is written
-        return Served(ticket.result, self._warmed, self._lost, **timing)
+    def finish(self, request: Request, **timing: Any) -> Served:
+        self._count(self._session.lossless_plan(request.prompt, self._method), request.result)
+        self._session.runtime.exclusive(request.keep_late)  # for the count of what is written
+        return Served(request.result, self._warmed, self._lost, **timing)
 
     def _count(self, expected: Plan, result: Result) -> None:
         wanted, found = (
             {(hit.slot + i, hit.entry.key) for hit in plan.hits for i in range(hit.length)}
-            for plan in (expected, result._request.plan)
+            for plan in (expected, result.request.plan)
         )
         self._warmed, self._lost = self._warmed + len(wanted), self._lost + len(wanted - found)
 
@@ -84,61 +90,66 @@ def serve(engine: Engine, method: Method, examples: Sequence[Example]) -> list[S
         engine.store.clear()
 
     def work() -> list[Served]:
-        scheduler, replays = Scheduler(engine.runtime), [_Replay(engine, method, each) for each in examples]
-        sizes = []
-        for replay in replays:
+        queue = scheduler.Scheduler(engine.runtime)
+        submitted = []
+        for example in examples:
+            replay = _Replay(engine, method, example)
             replay.warm()
             replay.follow_chain()
-            sizes.append(replay.stored_bytes())
-            # Planned at once, or the next example's history could evict this one's first.
-            scheduler.submit([replay.ticket()])
-        tickets = list(scheduler.waiting)
-        scheduler.drain()
-        served = zip(replays, tickets, sizes, strict=True)
-        return [replay.finish(ticket, stored_bytes=size) for replay, ticket, size in served]
+            request = replay.request()
+            submitted.append((replay, request, replay.stored_bytes()))
+            queue.submit(request)  # now, or the next example's history could evict this one's first
+        while queue.busy:
+            queue.step()
+        return [replay.finish(request, stored_bytes=size) for replay, request, size in submitted]
 
     return engine.runtime.exclusive(work)
 
 
 def serve_timed(engine: Engine, method: Method, example: Example, repeats: int, rehearse: bool) -> Served:
     """Method and reference take turns. A rehearsal keeps compilation and first-call costs off the clock."""
-    fastest, ids, replay = engine.runtime.stock, example.request.ids, _Replay(engine, method, example)
+    reference = ReferencePrefill(engine.runtime)
+    devices = engine.runtime.devices
+    replay = _Replay(engine, method, example)
     if rehearse:
         engine.store.clear()
         serve(engine, method, [example])
-        fastest.prefill(ids)
+        reference.time(example.request.ids)
     engine.store.clear()
-    warm_ms = time_ms(replay.warm, engine.runtime.devices)
+    warm_ms = time_ms(replay.warm, devices)
     replay.follow_chain()
     stored_bytes = engine.store.stats()["stored_bytes"]
 
-    def first_token() -> Ticket:
-        return session.serve(engine.runtime, [replay.ticket()])[0]
+    def first_token() -> Request:
+        request = replay.request()
+        scheduler.serve(engine.runtime, [request])
+        return request
 
-    ours, theirs = [], []
+    ours = []
+    theirs = []
     for repeat in range(repeats):
-        ticket = stock = None  # free their KV first
-        ticket, ms = timed(first_token, engine.runtime.devices)
+        request = None  # free its KV first
+        request, ms = timed(first_token, devices)
         ours.append(ms)
-        stock, ms = timed_reference(engine, example)
-        theirs.append(ms)
+        theirs.append(reference.time(example.request.ids))
         if repeat == 0:
             counters = {name: engine.store.counts[name] for name in COUNTS}
 
-    # With a disk tier the warm-up may only have found what an earlier run wrote.
-    cold_ms = warm_ms if engine.store.config.path is None else None
-    times = {"ttft_ms": median(ours), "reference_ttft_ms": median(theirs), "warm_ms": cold_ms}
-    assert ticket is not None
+    times = {
+        "ttft_ms": median(ours),
+        "reference_ttft_ms": median(each.ms for each in theirs),
+        # With a disk tier the warm-up may only have found what an earlier run wrote.
+        "warm_ms": warm_ms if engine.store.config.path is None else None,
+    }
+    assert request is not None
     # A run of its own, since following allocations slows a CPU.
-    peak = peak_bytes(first_token, engine.runtime.devices)
+    with engine.runtime.eagerly():
+        peak = peak_bytes(first_token, devices)
     return replay.finish(
-        ticket, stored_bytes=stored_bytes, counters=counters, times=times, stock=stock, peak_bytes=peak
+        request,
+        stored_bytes=stored_bytes,
+        counters=counters,
+        times=times,
+        reference=median_low(theirs),
+        peak_bytes=peak,
     )
-
-
-def timed_reference(engine: Engine, example: Example) -> tuple[Any, float]:
-    """The stock prefill, if the reference's answer may go on from it, and its time."""
-    fastest, ids = engine.runtime.stock, example.request.ids
-    stock, ms = timed(lambda: fastest.prefill(ids), engine.runtime.devices)
-    # Any other attention is ours, and the answer that we are judged by must not depend on it.
-    return stock if fastest.is_as_loaded(len(ids)) else None, ms

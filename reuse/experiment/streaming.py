@@ -10,12 +10,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 from chunkreuse import Engine
 from chunkreuse.clock import now_ms
-from chunkreuse.engine import session
+from chunkreuse.engine import scheduler
+from chunkreuse.engine.reference_prefill import ReferencePrefill
 from chunkreuse.errors import InputError
 from chunkreuse.experiment.measure import compare, query_of, record_of
 from chunkreuse.experiment.plan import JobPlan
 from chunkreuse.experiment.records import Record
-from chunkreuse.experiment.serving import Served, timed_reference
+from chunkreuse.experiment.serving import Served
 from chunkreuse.experiment.summary import QUEUE_TIMES, TIMES
 from chunkreuse.experiment.workload import examples
 from chunkreuse.store.config import GIB
@@ -80,21 +81,24 @@ class _Server:
                 self.serve(example, timed=True)
 
     def serve(self, example: Example, timed: bool) -> Served:
-        """To the answer's end, with what the method stores on the way."""
-        engine, devices, before = self._engine, self._engine.runtime.devices, self._engine.store.stats()
-        query, started = query_of(engine, self._plan, example), now_ms(devices)
-        ticket = self._session.ticket(example.request, self._plan.method)
+        """Serve a request, with what the method stores on the way. A timed one runs to its answer's end."""
+        engine = self._engine
+        devices = engine.runtime.devices
+        before = engine.store.stats()
+        query = query_of(engine, self._plan, example)
+        started = now_ms(devices)
+        request = self._session.prefill_request(example.request, self._plan.method)
         if timed:
-            ticket.answer = engine.runtime.answer(
-                query.max_new_tokens, query.stop, query.closing, query.sampling
-            )
-        session.serve(engine.runtime, [ticket])
-        service_ms, after = now_ms(devices) - started, engine.store.stats()
+            request.answer = query.answer(engine)
+        scheduler.serve(engine.runtime, [request])
+        service_ms = now_ms(devices) - started
+        after = engine.store.stats()
         times: dict[str, float | None] = dict.fromkeys(TIMES)
-        stock = None
+        reference = None
         if timed:
-            stock, reference_ms = timed_reference(engine, example)
-            times |= {"ttft_ms": ticket.first_ms - started, "reference_ttft_ms": reference_ms}
+            reference = ReferencePrefill(engine.runtime).time(example.request.ids)
+            times["ttft_ms"] = request.first_ms - started
+            times["reference_ttft_ms"] = reference.ms
             times["service_ms"] = service_ms
         counters = {name: after[name] - before[name] for name in COUNTS}
-        return Served(ticket.result, 0, 0, before["stored_bytes"], counters, times, stock)
+        return Served(request.result, 0, 0, before["stored_bytes"], counters, times, reference)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from chunkreuse import Chunk, Engine, InputError, Method, Prompt
-from chunkreuse.engine.cache import BLOCK_TOKENS
+from chunkreuse.engine.cache.prefix_cache import BLOCK_TOKENS
 from chunkreuse.errors import require_integer, require_number
 from chunkreuse.explain.engines import engine_holding, load_tokenizer, stand_in
 from chunkreuse.explain.explanation import Difference, Explanation, Outcome, SpanOutcome

@@ -1,10 +1,10 @@
 """The reuse methods, and the parts that a method of your own is made of."""
 
-from chunkreuse.engine.cache import Cache, Encoding
-from chunkreuse.engine.layer import Layer
+from chunkreuse.engine.cache.cache import Cache, Encoding
+from chunkreuse.engine.hooks.layer import Layer
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.plan import Hit, Plan
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
 from chunkreuse.methods.cacheblend import CacheBlend
 from chunkreuse.methods.chunks import ChunkMethod, Selector
 from chunkreuse.methods.distilled import Distilled

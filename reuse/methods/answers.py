@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chunkreuse.engine.cache import Cache
+from chunkreuse.engine.cache.cache import Cache
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.method import Method
 from chunkreuse.engine.plan import Hit
-from chunkreuse.engine.request import Request
 from chunkreuse.prompt import Prompt, Tokens
 from chunkreuse.prompt.text import common_length
 

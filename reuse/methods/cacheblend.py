@@ -6,9 +6,9 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from chunkreuse.engine.layer import Layer
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
+from chunkreuse.engine.hooks.layer import Layer
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.errors import InputError, require_choice, require_integer
 from chunkreuse.methods.chunks import CHECK_LAYER, Selector
 

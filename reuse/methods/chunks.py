@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from chunkreuse.engine.cache import Cache, Encoding
-from chunkreuse.engine.layer import Layer
+from chunkreuse.engine.cache.cache import Cache, Encoding
+from chunkreuse.engine.hooks.layer import Layer
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.method import Method
 from chunkreuse.engine.plan import Hit, Plan
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
 from chunkreuse.errors import InputError, require_number
 from chunkreuse.methods import answers
 from chunkreuse.prompt import Prompt, Tokens

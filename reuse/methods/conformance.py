@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from chunkreuse.engine.cache import Cache
+from chunkreuse.engine.cache.cache import Cache
 from chunkreuse.engine.engine import Engine
-from chunkreuse.engine.layer import Layer
+from chunkreuse.engine.hooks.layer import Layer
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
+from chunkreuse.engine.inspect import prompt_kv
 from chunkreuse.engine.method import Method
 from chunkreuse.engine.plan import Plan
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
 from chunkreuse.engine.result import Result
 from chunkreuse.errors import InputError, require_number
 from chunkreuse.methods.trainable import Trainable
@@ -60,7 +61,7 @@ def with_random_weights(method: T, engine: Engine, path: Path) -> T:
     """Untrained parameters, with noise, since many start where they change nothing."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        learned = method.parameters(engine.runtime.frozen)
+        learned = method.parameters(engine.runtime.trained.frozen)
         for parameter in learned.parameters():
             parameter.add_(NOISE * torch.randn_like(parameter))
     about = {"method": method.described, "model": {"name": "a random model"}}
@@ -121,7 +122,7 @@ def _ready(engine: Engine, method: Method, changed: int | None = None, start: in
 
 
 def _kv(result: Result, length: int) -> Tensor:
-    return result._request.kv[:, :, :length]
+    return prompt_kv(result)[:, :, :length]
 
 
 def _inexact(engine: Engine, method: Method) -> Iterator[str]:
@@ -163,7 +164,7 @@ def _acausal(engine: Engine, method: Method) -> Iterator[str]:
         changes.append((3, LENGTHS[3] // 4, "the end of a chunk"))
     for changed, start, name in changes:
         other = engine.prefill(_ready(engine, method, changed, start), steady)
-        shared = common_length(first._request.tokens, other._request.tokens)
+        shared = common_length(first.request.tokens, other.request.tokens)
         if not relative_error(_kv(other, shared), _kv(first, shared)) <= TOLERANCE:
             yield f"a token sees the future: changing {name} moves the KV of earlier tokens"
 
@@ -171,7 +172,7 @@ def _acausal(engine: Engine, method: Method) -> Iterator[str]:
 def _miscounted(engine: Engine, method: Method) -> Iterator[str]:
     request = _ready(engine, method)
     result = engine.prefill(request, method, keep=False)
-    usage, plan, shown = result.usage, result._request.plan, result._request.tokens
+    usage, plan, shown = result.usage, result.request.plan, result.request.tokens
     origin = range(len(request.ids)) if plan.origin is None else plan.origin
     pairs = zip(origin, shown, strict=False)
     if len(origin) != len(shown) or any(slot >= 0 and request.ids[slot] != token for slot, token in pairs):

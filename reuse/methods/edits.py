@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chunkreuse.engine.cache import Cache
+from chunkreuse.engine.cache.cache import Cache
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.method import Method
 from chunkreuse.engine.plan import Hit, Plan
-from chunkreuse.engine.request import Request
 from chunkreuse.errors import InputError
 from chunkreuse.kernels.runs import groups
 from chunkreuse.methods.diff import Match, diff
@@ -55,7 +55,8 @@ class Previous:
                     slot, offset = old - match.old + match.new, segment.offset + old - segment.slot
                     # After an eviction, a prefix's key may name a block that goes on otherwise.
                     length = min(stop - old, common_length(segment.entry.tokens, entry.tokens) - offset)
-                    cache.evicted |= length < stop - old
+                    if length < stop - old:
+                        cache.note_eviction()
                     if length > 0:
                         hits.append(Hit(entry, slot, length, offset=offset, rotate=rotate, exact=old < exact))
                 old = stop
@@ -132,7 +133,7 @@ def warm(prompt: Prompt, cache: Cache) -> None:
 
 def keep(method: Method, request: Request, cache: Cache) -> None:
     """The request becomes the previous one. Only its fresh rows are stored."""
-    length, hits, fresh = len(request.tokens), request.plan.hits, request.survivors.host
+    length, hits, fresh = len(request.tokens), request.plan.hits, request.survivors
     entries = list(dict.fromkeys(hit.entry for hit in hits))
     numbers = {entry: number for number, entry in enumerate(entries)}
     source, offset, stale = np.zeros((3, length), np.int64)

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from chunkreuse.engine.cache import Cache
+from chunkreuse.engine.cache.cache import Cache
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.plan import Plan
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
 from chunkreuse.errors import require_choice, require_integer
 from chunkreuse.methods import edits
 from chunkreuse.methods.diff import Match

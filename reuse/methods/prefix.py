@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from chunkreuse.engine.cache import Cache
+from chunkreuse.engine.cache.cache import Cache
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.method import Method
 from chunkreuse.engine.plan import Plan
-from chunkreuse.engine.request import Request
 from chunkreuse.errors import InputError, require_choice, require_integer, require_positive
 from chunkreuse.methods.ledger import Ledger, Settings
 from chunkreuse.prompt import Prompt, Text, Tokens
@@ -51,10 +51,8 @@ class Prefix(Method):
 
     def keep(self, request: Request, cache: Cache) -> None:
         self._store(request.prompt, cache, request)
-        if (
-            self._hosted or self.block > 1 or self.min_tokens
-        ):  # the cache that it imitates writes all that it did not read
-            cache.billed = request.plan.written
+        if self._hosted or self.block > 1 or self.min_tokens:
+            cache.bill(request.plan.written)  # the cache that it imitates writes all that it did not read
 
     def keep_answer(self, request: Request, cache: Cache) -> None:
         # A hosted cache holds only what was sent to it.

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from chunkreuse.engine.cache import Cache, Encoding
+from chunkreuse.engine.cache.cache import Cache, Encoding
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.method import Method
 from chunkreuse.engine.plan import Hit, Plan
-from chunkreuse.engine.request import Request
 from chunkreuse.errors import require_choice
 from chunkreuse.methods import answers
 from chunkreuse.methods.chunks import require_context

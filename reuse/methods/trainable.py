@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from chunkreuse.engine.cache import Cache, Encoding
-from chunkreuse.engine.request import Request
+from chunkreuse.engine.cache.cache import Cache, Encoding
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.errors import InputError
 from chunkreuse.methods.chunks import ChunkMethod
 from chunkreuse.methods.sample import Sample
@@ -53,10 +53,11 @@ class Trainable(ChunkMethod):
 
     def learned(self, source: Cache | Request) -> Any:
         """The trained parameters, on the engine's device."""
-        runtime, file = source.runtime, self.weights_file
-        if (key := (type(self), file.sha256)) not in runtime.learned:
-            model = runtime.frozen
-            file.require_model(runtime.model)
+        trained = source.trained
+        file = self.weights_file
+        if (key := (type(self), file.sha256)) not in trained.parameters:
+            model = trained.frozen
+            file.require_model(trained.model)
             with torch.random.fork_rng([]):  # serving leaves the caller's random numbers alone
                 module = self.parameters(model)
             try:
@@ -64,8 +65,8 @@ class Trainable(ChunkMethod):
             except RuntimeError as error:
                 reason = str(error).splitlines()[1].strip()
                 raise InputError(f"{file.path} does not fit {type(self).__name__}: {reason:.200}") from None
-            runtime.learned[key] = module.to(model.device).eval()
-        return runtime.learned[key]
+            trained.parameters[key] = module.to(model.device).eval()
+        return trained.parameters[key]
 
     @property
     def described(self) -> dict[str, Any]:
@@ -96,7 +97,7 @@ class Trainable(ChunkMethod):
         return cache.find(self._encoding(tokens, after))
 
     def _store_chunk(self, tokens: Tokens, after: Tokens, cache: Cache) -> None:
-        learned, model = self.learned(cache), cache.runtime.frozen
+        learned, model = self.learned(cache), cache.trained.frozen
 
         def written() -> list[Tensor]:
             (kv,) = self.write(learned, model, [tokens], after)

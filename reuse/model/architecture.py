@@ -15,10 +15,10 @@ from chunkreuse.kernels.layout import Layout, State
 from chunkreuse.kernels.rotation import Rope
 from chunkreuse.kernels.runs import AttentionSpec
 from chunkreuse.model.flops import row_flops
-from chunkreuse.model.latent import Expansion, Latent, emitted
 from chunkreuse.model.placement import input_device
-from chunkreuse.model.recurrent import KIND, Mixer, recurrent_layers
-from chunkreuse.model.stack import Stack
+from chunkreuse.model.runner import ModelRunner
+from chunkreuse.model.variants.latent import Expansion, Latent, emitted
+from chunkreuse.model.variants.recurrent import KIND, Mixer, recurrent_layers
 
 
 @dataclass(frozen=True)
@@ -132,22 +132,22 @@ class _Alone:
         return out.transpose(0, 1)
 
 
-def observe(model: Any, stack: Stack) -> Architecture:
+def observe(model: Any, runner: ModelRunner) -> Architecture:
     config = model.config.get_text_config()
     context = context_length(config)
     vocab, hidden = model.get_input_embeddings().weight.shape
     positions = torch.tensor([0, 1, 37, 1021], device=input_device(model)).clamp(max=context - 1)
     alone = _Alone()
-    stack.run(alone, torch.full_like(positions, vocab // 2), positions, 1)
+    runner.run(alone, torch.full_like(positions, vocab // 2), positions, 1)
     # Only after that pass, which puts dynamic RoPE back to the frequencies of short texts.
-    found = frequencies(stack.model)
+    found = frequencies(runner.model)
     ropes = {
         device: [Rope(f.to(device), interleaved) for f in found for interleaved in (False, True)]
         for device in {call[1].device for call in alone.calls}
     }
     if not alone.calls:
         raise InputError("it is a recurrent model with no attention, so it has no KV")
-    if sorted([*alone.states, *(call[0] for call in alone.calls)]) != list(range(len(stack.layers))):
+    if sorted([*alone.states, *(call[0] for call in alone.calls)]) != list(range(len(runner.layers))):
         raise InputError("not each of its layers calls transformers' attention interface exactly once")
     if len({tensor.shape for call in alone.calls for tensor in call[2:4]}) != 1:
         raise InputError("its keys and values do not have one shape at every layer")
@@ -158,7 +158,7 @@ def observe(model: Any, stack: Stack) -> Architecture:
             context = min(context, config.sliding_window)
         spec, latent = AttentionSpec.of(options, query.shape[2]), Latent.of(options)
         rope = _rope(index, key, value, positions.to(key.device), ropes[key.device])
-        flops = row_flops(stack.layers[index], config)
+        flops = row_flops(runner.layers[index], config)
         layout = Layout(
             key.device, model.dtype, key.shape[1], key.shape[2], latent.rotary if latent else None
         )
@@ -168,14 +168,14 @@ def observe(model: Any, stack: Stack) -> Architecture:
     heads, (_, kv_heads, head_dim) = query.shape[1], key.shape
     qkv_flops, pair_flops = 2 * hidden * (heads + 2 * kv_heads) * head_dim, 4 * heads * head_dim
     if latent:
-        attention = next(m for m in stack.layers[index].modules() if Expansion.within(m) is not None)
+        attention = next(m for m in runner.layers[index].modules() if Expansion.within(m) is not None)
         qkv_flops = row_flops(attention, config) - 2 * heads * latent.to_values.shape[1] * hidden
         pair_flops = latent.pair_flops
     for index, state in alone.states.items():
         shapes = tuple((part[:1].shape, part.dtype) for part in state)
         layout = Layout(state[0].device, model.dtype, 0, head_dim, state=shapes)
         # A token updates the state, and reads it.
-        flops = row_flops(stack.layers[index], config) + 4 * state[1][0].numel()
+        flops = row_flops(runner.layers[index], config) + 4 * state[1][0].numel()
         layers[index] = LayerSpec(None, 1.0, None, None, flops, layout)
     ordered = tuple(layers[index] for index in sorted(layers))
     return Architecture(ordered, heads, kv_heads, head_dim, hidden, vocab, context, qkv_flops, pair_flops)

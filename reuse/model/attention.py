@@ -1,4 +1,4 @@
-"""Causal attention over dense keys, by the quickest route. The engine and the timed reference share it."""
+"""Causal attention over dense keys, by the quickest back end for the layer, the device and the rows."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from chunkreuse.kernels import Kernels
+from chunkreuse.kernels import Kernels, attention_onednn
 from chunkreuse.kernels.attention import Visible, with_sinks
 from chunkreuse.kernels.runs import AttentionSpec
+from chunkreuse.kernels.torch_private import sdpa_backend
+from chunkreuse.model.cpu.products import prefers_onednn
 
 DENSE_SHARE = 0.85  # past this share of the rows, computing all on the unmasked causal path is quicker
 
 
 def is_plain(spec: AttentionSpec, tokens: int) -> bool:
-    """Whether SDPA gets this layer right with no mask."""
+    """Say whether SDPA gets this layer right with no mask."""
     return spec.softcap is None and spec.sinks is None and (spec.window is None or spec.window >= tokens)
 
 
@@ -25,21 +27,36 @@ def repeats_heads(like: Tensor) -> bool:
 
 def causal_attention(
     kernels: Kernels, spec: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor, visible: Visible
-) -> Tensor:
-    """All are `[rows or tokens, heads, head_dim]`."""
-    if keys.shape[2] != values.shape[2]:  # expanded from a latent. The quick kernels take one width
+) -> tuple[Tensor, str]:
+    """Give the output, and the name of its back end. Tensors are `[rows or tokens, heads, width]`."""
+    on_cpu = not kernels.triton and query.is_cpu and query.dtype == keys.dtype == torch.float32
+    if on_cpu and attention_onednn.suits(query, keys) and prefers_onednn():
+        out = attention_onednn.attention(query, keys, values, visible, spec.scale, spec.softcap, spec.sinks)
+        return out, "onednn"
+    if keys.shape[2] != values.shape[2]:  # expanded from a latent. The other kernels take one width
         width = max(keys.shape[2], values.shape[2])
         query, keys, wide = (pad(x, (0, width - x.shape[2])) for x in (query, keys, values))
-        return causal_attention(kernels, spec, query, keys, wide, visible)[..., : values.shape[2]]
+        out, backend = causal_attention(kernels, spec, query, keys, wide, visible)
+        return out[..., : values.shape[2]], backend
     if not is_plain(spec, len(keys)) or len(query) < DENSE_SHARE * len(keys):
-        parts = kernels.attention(query, keys, values, visible, spec.scale, spec.softcap)
-        return with_sinks(*parts, spec.sinks)[0]
-    slots = None if len(query) == len(keys) else visible.stop - 1
-    if slots is not None:
-        query = query.new_zeros(len(keys), *query.shape[1:]).index_copy_(0, slots, query)
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
-    if repeats_heads(q):
-        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
-    grouped = q.shape[1] != k.shape[1]
-    out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=spec.scale, enable_gqa=grouped)
-    return out[0].transpose(0, 1) if slots is None else out[0].transpose(0, 1)[slots]
+        out, lse = kernels.attention(query, keys, values, visible, spec.scale, spec.softcap)
+        return with_sinks(out, lse, spec.sinks)[0], kernels.attention_name
+    if len(query) == len(keys) and not visible.repeats:
+        return full_attention(query, keys, values, spec.scale)
+    slots = visible.stop - 1
+    spread = query.new_zeros(len(keys), *query.shape[1:]).index_copy_(0, slots, query)
+    out, backend = full_attention(spread, keys, values, spec.scale)
+    return out[slots], backend
+
+
+def full_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, str]:
+    """Run causal SDPA, with a row of `query` for every key."""
+    query, keys, values = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
+    if repeats_heads(query):
+        group = query.shape[1] // keys.shape[1]
+        keys = keys.repeat_interleave(group, 1)
+        values = values.repeat_interleave(group, 1)
+    grouped = query.shape[1] != keys.shape[1]
+    out = scaled_dot_product_attention(query, keys, values, is_causal=True, scale=scale, enable_gqa=grouped)
+    backend = sdpa_backend(query, keys, values, is_causal=True, enable_gqa=grouped)
+    return out[0].transpose(0, 1), f"sdpa {backend}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from chunkreuse.model.quantised import unpacked_shape
+from chunkreuse.model.variants.quantised import unpacked_shape
 
 
 def row_flops(layer: Any, config: Any) -> int:

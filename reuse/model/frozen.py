@@ -17,9 +17,9 @@ from chunkreuse.kernels.rotation import Rope, Rotation
 from chunkreuse.model.architecture import Architecture, LayerSpec
 from chunkreuse.model.attention import is_plain
 from chunkreuse.model.placement import input_device, is_dispatched
-from chunkreuse.model.quantised import schemes
+from chunkreuse.model.runner import ModelRunner
 from chunkreuse.model.shadow import shadow
-from chunkreuse.model.stack import Stack
+from chunkreuse.model.variants.quantised import schemes
 
 # Given a layer's index, its KV and the fresh rows' (both unrotated): the KV that the fresh rows go into.
 Correct = Callable[[int, Tensor, Tensor], Tensor]
@@ -37,7 +37,7 @@ class Output:
 class Lora(nn.Module):
     """peft's LoRA on a copy of the model's modules. Only its own matrices are its parameters."""
 
-    def __init__(self, tree: Any, rank: int, alpha: Any, targets: Sequence[str] | str) -> None:
+    def __init__(self, tree: Any, rank: int, alpha: Any, targets: Sequence[str] | str, cpu_products) -> None:
         from peft import LoraConfig, inject_adapter_in_model  # takes seconds
 
         super().__init__()
@@ -51,13 +51,15 @@ class Lora(nn.Module):
             if "lora_" in name:
                 weight.data = weight.data.float()
                 self.register_parameter(name.replace(".default.weight", "").replace(".", "_"), weight)
-        self.stack = Stack(tree)
+        self.stack = ModelRunner(tree, cpu_products)
 
 
 class Frozen:
     """KV here is `[layers, 2, tokens, kv_heads, head_dim]` in fp32, with every key rotated to position 0."""
 
-    def __init__(self, model: Any, architecture: Architecture, products: torch.dtype | None = None) -> None:
+    def __init__(
+        self, model: Any, architecture: Architecture, products: torch.dtype | None = None, cpu_products=None
+    ) -> None:
         """`products` is for mixed precision. Linear layers get one copy in it, not one at each pass."""
         adapted = getattr(model, "peft_config", None)
         if architecture.hybrid or architecture.latent or is_dispatched(model) or schemes(model) or adapted:
@@ -70,7 +72,7 @@ class Frozen:
         self._context: tuple[tuple[int, ...], Tensor] | None = None
         self._autocast = partial(torch.autocast, self.device.type, products, enabled=products is not None)
         with self._autocast(), torch.no_grad():
-            self._stack = Stack(self._tree)
+            self._stack = ModelRunner(self._tree, cpu_products)
 
     @property
     def embeddings(self) -> Tensor:
@@ -81,7 +83,7 @@ class Frozen:
 
     def lora(self, rank: int, alpha: float, targets: Sequence[str] | str = "all-linear") -> Lora:
         with self._autocast(), torch.no_grad():
-            return Lora(_detached(self._tree, None), rank, alpha, targets)
+            return Lora(_detached(self._tree, None), rank, alpha, targets, self._stack.products)
 
     def blank(self, tokens: int) -> Tensor:
         shape = self.architecture.kv_heads, self.architecture.head_dim

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from chunkreuse.model.placement import Offloaded, offloaded
-from chunkreuse.model.quantised import is_quantised, parts
+from chunkreuse.model.variants.quantised import is_quantised, parts
 
 NOT_THE_MODEL = {"_name_or_path", "transformers_version", "architectures", "use_cache", "dtype"}
 

@@ -23,11 +23,11 @@ from transformers import (
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, find_adapter_config_file
 
 from chunkreuse.errors import InputError, require_choice
-from chunkreuse.model.adapters import refuse_adapters
 from chunkreuse.model.architecture import refuse_by_config
 from chunkreuse.model.device_map import DeviceMap, for_accelerate, read_map, require_fit, working_devices
 from chunkreuse.model.placement import offloaded
-from chunkreuse.model.quantised import LIBRARIES
+from chunkreuse.model.variants.adapters import refuse_adapters
+from chunkreuse.model.variants.quantised import LIBRARIES
 
 Where = torch.device | str | dict[str, str]  # one device, or a map that has been read
 

@@ -16,8 +16,8 @@ from chunkreuse.kernels.codec import Codec, Quantised
 from chunkreuse.kernels.runs import Pages, Reader, Run
 from chunkreuse.model.architecture import Architecture, LayerSpec, relative_error, tolerance
 from chunkreuse.model.placement import input_device
-from chunkreuse.model.quantised import rounds_inputs
 from chunkreuse.model.shadow import shadow
+from chunkreuse.model.variants.quantised import rounds_inputs
 
 
 def check_forward(

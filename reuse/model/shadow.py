@@ -8,13 +8,11 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-import torch
-from torch import nn
 from transformers import PretrainedConfig
 
 
 def shadow(model: Any, attention: str) -> Any:
-    """A second tree of modules over the same weights, with another attention and dropout off."""
+    """Copy a model's modules, but not its weights. The copy has another attention, and dropout off."""
     configs: dict[int, PretrainedConfig] = {}
 
     def clone(module: Any) -> Any:
@@ -37,13 +35,6 @@ def shadow(model: Any, attention: str) -> Any:
         return twin
 
     return clone(model)
-
-
-def is_plain_linear(module: Any) -> bool:
-    """Whether it does nothing but multiply by an fp32 weight on the CPU, so another product may stand in."""
-    if type(module) is not nn.Linear or "forward" in vars(module) or type(module.weight) is not nn.Parameter:
-        return False
-    return module.weight.is_cpu and module.weight.dtype == torch.float32
 
 
 def _rebound(function: Any, module: Any, twin: Any) -> Any:

@@ -12,10 +12,10 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from chunkreuse.errors import InputError
 from chunkreuse.kernels.layout import Layout, State
-from chunkreuse.model import stock
 from chunkreuse.model.architecture import relative_error
-from chunkreuse.model.recurrent import restore
+from chunkreuse.model.reference import cache_of, stock_prefill
 from chunkreuse.model.shadow import shadow
+from chunkreuse.model.variants.recurrent import restore
 
 FORM_ERROR = 0.25  # rounding stays far below it, and another form is wrong by its whole size
 
@@ -42,7 +42,7 @@ def build(layouts: Sequence[Layout], contents: Sequence[Tensor | State], tokens:
 
 
 def require_same(model: Any, tokens: Sequence[int], ours: DynamicCache) -> None:
-    theirs = stock.cache_of(stock.prefill(shadow(model, model.config._attn_implementation), tokens))
+    theirs = cache_of(stock_prefill(shadow(model, model.config._attn_implementation), tokens))
     mine, stocks = (
         [tensor for layer in cache.layers for tensor in _tensors(layer)] for cache in (ours, theirs)
     )

@@ -97,7 +97,7 @@ def _serve_again(row: Row, record: Record, checked: dict[str, Example]) -> Devia
     if now != then:
         raise InputError(f"its reused, recomputed and new tokens are now {now}, and the record has {then}")
     deviation, computed = (tensor.cpu().numpy() for tensor in kv_deviation(engine, result))
-    new = np.broadcast_to(~result._request.stored.cpu().numpy(), computed.shape)
+    new = np.broadcast_to(~result.request.stored.cpu().numpy(), computed.shape)
     tokens = token_texts(engine.tokenizer, example.request.ids)
     other_code = record.get("source") != digest(source_hashes([method, task]))
     return Deviation(row, example.id, tokens, deviation, computed & ~new, new, other_code)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from chunkreuse.kernels.torch_private import free_pinned_memory
 from chunkreuse.prompt import Tokens
 from chunkreuse.store.index import Entry
 from chunkreuse.store.pool import Contents
@@ -119,4 +120,4 @@ class HostTier:
 
 def release_pinned() -> None:
     """torch keeps freed pinned blocks reserved until it is told not to."""
-    torch._C._host_emptyCache()
+    free_pinned_memory()

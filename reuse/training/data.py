@@ -8,15 +8,15 @@ from functools import lru_cache
 from itertools import accumulate
 
 from chunkreuse import Chunk, Engine, Prompt
-from chunkreuse.engine.cache import Cache
-from chunkreuse.engine.history import History
+from chunkreuse.engine.cache.cache import Cache
+from chunkreuse.engine.cache.history import History
+from chunkreuse.engine.cache.lookup import Lookup
 from chunkreuse.errors import InputError
 from chunkreuse.experiment.workload import examples
 from chunkreuse.methods.sample import Exchange, Sample
 from chunkreuse.model.frozen import Frozen
 from chunkreuse.prompt import Span, Tokens, encode_text
 from chunkreuse.prompt.chat import frame
-from chunkreuse.store.lease import Lease
 from chunkreuse.tasks.retrieval.base import SHORT_ANSWER, SYSTEM
 from chunkreuse.tasks.retrieval.cloze import cloze
 from chunkreuse.training.settings import TrainingRun
@@ -52,7 +52,9 @@ class Data:
 
     def sample(self, number: int) -> Sample:
         (prompt, question), runtime = self._drawn(number), self._engine.runtime
-        after = self._run.method.context(prompt, Cache(runtime, History(False), Lease(runtime.store), prompt))
+        after = self._run.method.context(
+            prompt, Cache(runtime, prompt, Lookup(runtime.store, History(False)))
+        )
         queries = [Exchange(question), *self._cloze(prompt, self._random(number, "cloze"))]
         return Sample(self._model, prompt, after, queries, self._ends)
 

@@ -25,7 +25,7 @@ class Validation:
             (path := Path(folder, "weights.safetensors")).write_bytes(weights)
             method = replace(self._run.method, weights=str(path))
             found = [self._kl(prompt, method) for prompt in self._prompts]
-        self._engine.runtime.learned.clear()
+        self._engine.runtime.trained.parameters.clear()
         self._engine.store.clear()
         return found
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from serving import (
     NEW,
     OLD,
-    REQUEST,
     RUNS,
     STORE,
     STORED,
@@ -29,6 +28,7 @@ from transformers import AttentionInterface
 
 from chunkreuse import Engine, InputError
 from chunkreuse.baselines import AgentKVShift, InfoFlow, KVShare, LlamaCpp
+from chunkreuse.engine.inspect import prompt_kv
 from chunkreuse.methods import EditMethod
 
 BUDGET = math.floor(0.3 * STORED)
@@ -90,7 +90,7 @@ def test_the_papers_control_recomputes_the_probes_and_shifts_nothing():
 def test_agentkvshift_keeps_a_latent_one_vector():
     model = family("deepseek_v3")
     result = serve(Engine(model, store=STORE), AgentKVShift(0.2))
-    keys, values = result._request.kv[2, :, : len(REQUEST.ids), 0, model.config.qk_rope_head_dim :]
+    keys, values = prompt_kv(result)[2, :, :, 0, model.config.qk_rope_head_dim :]
     assert result.usage.recomputed == 4 + 5 + 6
     torch.testing.assert_close(keys, values)
 

@@ -19,7 +19,7 @@ from chunkreuse.conformance import check_method
 from chunkreuse.methods import Sample
 from chunkreuse.methods.conformance import with_random_weights
 from chunkreuse.methods.sample import Exchange
-from chunkreuse.model.stock import cache_keyword, cache_of
+from chunkreuse.model.reference import cache_keyword, cache_of
 
 SMALL_REPAIR = CacheRepair(encode_after="bos", width=128, blocks=2, segment=3)
 RIVALS = [KVPacket(header=3, trailer=2), SemPIC(), SMALL_REPAIR]
@@ -165,12 +165,12 @@ def test_cacherepair_adds_its_networks_residual(trained):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "cohere", "phi3", "granite", "qwen2_5_vl"])
 def test_training_and_serving_give_the_same_logits(name, trained):
     engine, between = Engine(family(name), store=STORE), Text(ANSWER)
-    prompt, model = Prompt([Text(LEAD), Chunk(C), between, Chunk(A), Chunk(B)]), engine.runtime.frozen
+    prompt, model = Prompt([Text(LEAD), Chunk(C), between, Chunk(A), Chunk(B)]), engine.runtime.trained.frozen
     request = Prompt([*prompt.spans, Text(QUESTION)])
     for method in [RIVALS[0], SemPIC(targets="all-linear"), SMALL_REPAIR]:
         method = trained(method, engine)
         result = serve(engine, method, HISTORY, request)
-        learned, after = method.learned(result._request), () if method.encode_after == "nothing" else (BOS,)
+        learned, after = method.learned(result.request), () if method.encode_after == "nothing" else (BOS,)
         sample = Sample(
             model, prompt, after, [Exchange(tuple(A)), Exchange(tuple(QUESTION), tuple(ANSWER))], bool
         )
@@ -188,7 +188,7 @@ def test_training_and_serving_give_the_same_logits(name, trained):
 
 def test_a_samples_kl_is_a_mean_over_queries_and_their_answers():
     engine, prompt = llama(), Prompt(REQUEST.spans[:-1])
-    model, greedy = engine.runtime.frozen, engine.generate(REQUEST, Reposition(), 3).tokens
+    model, greedy = engine.runtime.trained.frozen, engine.generate(REQUEST, Reposition(), 3).tokens
     sample = Sample(
         model,
         prompt,

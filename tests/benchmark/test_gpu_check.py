@@ -86,7 +86,7 @@ def test_a_wrong_kernel_fails_and_nothing_is_timed(monkeypatch, capsys):
 
 
 def test_a_family_that_reads_the_wrong_state_fails(monkeypatch):
-    from chunkreuse.engine.request import Request
+    from chunkreuse.engine.hooks.request import Request
 
     def halved(request, slot, real=Request.states_at):
         states = real(request, slot)

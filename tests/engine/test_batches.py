@@ -39,8 +39,10 @@ from chunkreuse.baselines import (
     Random,
     Reposition,
 )
-from chunkreuse.engine import batch
-from chunkreuse.engine.scheduler import Scheduler
+from chunkreuse.engine import scheduler
+from chunkreuse.engine.forward import passes as forward
+from chunkreuse.engine.hooks.request import kv_of
+from chunkreuse.engine.inspect import prompt_kv
 from chunkreuse.methods import PIE, CacheBlend, DriftBlend, Prefix, PromptCache, Repair
 
 METHODS = [
@@ -90,7 +92,7 @@ def assert_batch_is_as_alone(engine, prompts, methods):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_method_in_one_batch_on_every_family(name, monkeypatch):
-    monkeypatch.setattr("chunkreuse.engine.step.IN_PLACE_TOKENS", 1)
+    monkeypatch.setattr("chunkreuse.engine.forward.in_place.LEAST_TOKENS", 1)
     engine, turn = Engine(family(name), store=STORE), list(FAMILIES).index(name)
     assert_batch_is_as_alone(engine, [PROMPTS[(i + turn) % 3] for i in range(len(METHODS))], METHODS)
 
@@ -148,7 +150,7 @@ def test_hits_that_the_neighbours_evict_are_still_served(method):
     alone = engine.prefill(request, method, keep=False)
     *others, last = engine.prefill_batch([*strangers, request], [Prefix()] * 4 + [method])
     assert last.usage.new == len(QUESTION)
-    assert not any(engine.store.index.holds(hit.entry) for hit in last._request.plan.hits)
+    assert not any(engine.store.index.holds(hit.entry) for hit in last.request.plan.hits)
     assert_alike(engine, last, alone)
     for prompt, result in zip(strangers, others, strict=True):
         assert distance(result.logits, stock_logits(engine.model, prompt.ids)) < TOLERANCE
@@ -184,8 +186,8 @@ def test_a_corrupt_entry_is_a_miss_for_all_that_planned_on_it(tmp_path):
 @pytest.fixture
 def passes(monkeypatch):
     """The rows of each step of each pass."""
-    seen, run = [], batch.run
-    monkeypatch.setattr(batch, "run", lambda steps: seen.append([len(s.rows) for s in steps]) or run(steps))
+    seen, run = [], forward.run
+    monkeypatch.setattr(forward, "run", lambda steps: seen.append([len(s.rows) for s in steps]) or run(steps))
     return seen
 
 
@@ -194,7 +196,7 @@ def test_a_pass_keeps_to_the_token_budget_and_waiting_requests_join_between_deco
     engine.token_budget = 50
     passes.clear()
     engine.generate_batch([text(random_ids(n, n)) for n in (20, 25, 30, 70)], Full(), 3)
-    assert passes == [[20, 25], [1, 1], [30], [1, 1, 1], [70], [1, 1], [1]]
+    assert passes == [[20, 25], [30], [1, 1], [70], [1, 1, 1], [1, 1], [1]]
 
 
 def test_requests_wait_while_the_running_ones_fill_the_pool(passes):
@@ -210,10 +212,10 @@ def test_storing_comes_after_the_first_token():
     @dataclass(frozen=True)
     class Watching(Prefix):
         def keep(self, request, cache):
-            known.append(len(ticket.answer.tokens))
+            known.append(len(answer.tokens))
 
-    scheduler, ticket = Scheduler(engine.runtime), engine.session().answer_ticket(REQUEST, Watching(), 3)
-    engine.runtime.exclusive(lambda: (scheduler.submit([ticket]), scheduler.drain()))
+    answer = engine.runtime.answer(3, ())
+    scheduler.serve(engine.runtime, [engine.session().answer_request(REQUEST, Watching(), answer)])
     assert known == [1]
 
 
@@ -253,10 +255,8 @@ class Zeroing(Reposition):
 
         def zero(layer):
             if self.how == "add":
-                values = layer.request.sequence.dense(layer.index)[1, slots]
+                values = kv_of(layer.request).dense(layer.index)[1, slots]
                 layer.add(slots, torch.stack([0 * values, -values], 1))
-            elif self.how == "kv":
-                layer.request.kv[layer.index, 1, slots] = 0
             else:
                 layer.values[slots] = 0
             return layer.attention()
@@ -264,7 +264,7 @@ class Zeroing(Reposition):
         return Repair(attend=zero) if self.how == "attend" else Repair(correct=zero)
 
 
-@pytest.mark.parametrize("how", ["values", "kv", "attend"])
+@pytest.mark.parametrize("how", ["values", "attend"])
 def test_what_a_hook_writes_lasts_into_decoding_and_reaches_no_neighbour(how):
     engine = llama()
     engine.warm(HISTORY, Reposition())
@@ -284,7 +284,7 @@ def test_a_layer_that_a_hook_keeps_can_be_read_later():
             return Repair()
 
     engine.warm(HISTORY, Collecting())
-    kv = engine.prefill(REQUEST, Collecting())._request.kv[:, :, : len(REQUEST.ids)].clone()
+    kv = prompt_kv(engine.prefill(REQUEST, Collecting()))
     assert distance(torch.stack([layer.values for layer in layers]), kv[:, 1]) < TOLERANCE
 
 

@@ -9,7 +9,7 @@ from serving import HISTORY, NEW, OLD, REQUEST, STORE, TOLERANCE, distance, llam
 from chunkreuse import Chunk, Engine, InputError, Method, Prompt, Text
 from chunkreuse.baselines import APE, NoContext, Random, Reposition
 from chunkreuse.methods import PIE, CacheBlend, DriftBlend, Prefix, PromptCache
-from chunkreuse.model.stock import cache_keyword
+from chunkreuse.model.reference import cache_keyword
 
 
 def assert_goes_on(engine, result, prompt):

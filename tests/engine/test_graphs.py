@@ -1,96 +1,30 @@
-"""The fixed-buffer path. With no GPU, a recording of its tensor operations stands in for a CUDA graph."""
+"""Capture and replay, with Triton's kernels in its interpreter."""
 
 import pytest
 import torch
 from derive import ANSWER, LEAD, QUESTION, A, B, C, stitched
+from recording import Capture, Recording
 from serving import HISTORY, REQUEST, TOLERANCE, distance, sized
 from tiny import save_tiny
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from chunkreuse import Chunk, Engine, InputError, Prompt, Text
-from chunkreuse.baselines import Reposition
-from chunkreuse.engine import startup
+from chunkreuse.baselines import EPIC, ProphetKV, Reposition
+from chunkreuse.engine import graphs, startup
+from chunkreuse.engine.reference_prefill import ReferencePrefill
 from chunkreuse.methods import CacheBlend, DriftBlend, Prefix
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="scripts/gpu_check.py checks real graphs")
-aten = torch.ops.aten
-WAITS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.masked_select}
-WAITS |= {aten._unique2, aten.lift_fresh}  # the second is a tensor made from host data
-
-
-class Recording(TorchDispatchMode):
-    """Every tensor operation and kernel launch, with the very tensors that it used."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.waits, self._patch = [], [], pytest.MonkeyPatch()
-
-    def __enter__(self):
-        launch = interpreter.GridExecutor.__call__
-
-        def recorded(*args, **options):
-            self.calls.append((launch, args, options, None))
-            with _disable_current_modes(), pytest.MonkeyPatch.context() as patch:
-                patch.setattr(self, "waits", [])
-                launch(*args, **options)
-
-        self._patch.setattr(interpreter.GridExecutor, "__call__", recorded)
-        for name in "tolist", "numpy", "cpu":
-            real = getattr(torch.Tensor, name)
-            self._patch.setattr(
-                torch.Tensor, name, lambda x, f=real: self.waits.append(len(self.calls)) or f(x)
-            )
-        return super().__enter__()
-
-    def __exit__(self, *error):
-        self._patch.undo()
-        return super().__exit__(*error)
-
-    def __torch_dispatch__(self, operation, types, args=(), options=None):
-        if operation.overloadpacket in WAITS:
-            self.waits.append(len(self.calls))
-        output = operation(*args, **options or {})
-        self.calls.append((operation, args, options or {}, output))
-        return output
-
-    def replay(self):
-        for call, args, options, output in self.calls:
-            again = call(*args, **options)
-            for old, new in zip(tree_leaves(output), tree_leaves(again), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
-class Capture:
-    def __init__(self):
-        self.recordings, self.replays = [], 0
-
-    def __call__(self, forward):
-        with Recording() as recording:
-            logits = forward()
-        if recording.waits:
-            raise RuntimeError("it waits for the device")
-        self.recordings.append(recording)
-
-        def replay():
-            self.replays += 1
-            recording.replay()
-            return logits
-
-        return replay
 
 
 def captured(monkeypatch, capture, **options):
-    monkeypatch.setattr(startup, "_capture", lambda device: capture)
+    monkeypatch.setattr(startup, "_new_capture", lambda device: capture)
     return sized(40, kernels="triton", num_hidden_layers=2, eos_token_id=None, **options)
 
 
 def warm(engine, method):
     """Not in place, where the interpreter takes seconds over so many rows."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("chunkreuse.engine.step.IN_PLACE_ROWS", 0)
+    with pytest.MonkeyPatch.context() as patch, engine.runtime.eagerly():
+        patch.setattr("chunkreuse.engine.forward.in_place.MOST_ROWS", 0)
         engine.warm(HISTORY, method)
 
 
@@ -102,32 +36,78 @@ def test_a_few_recorded_shapes_serve_other_requests(monkeypatch):
     for each in engine, plain:
         warm(each, Reposition())
         answers.append(each.generate_batch(prompts, methods, 3))
-    assert answers[0] == answers[1] and capture.replays == 4 + 2
+    assert answers[0] == answers[1]
     for prompt in prompts[:2]:
         ours, theirs = (each.prefill(prompt, Reposition()) for each in (engine, plain))
         assert distance(ours.logits, theirs.logits) < TOLERANCE and ours.flops == theirs.flops
+        assert ours.replayed and not theirs.replayed and ours.attention == "paged triton"
     derived = stitched(engine.model, [(B, True), (C, True), (QUESTION[:5], False)])
     assert distance(engine.force(ours, ANSWER), derived.logits(ANSWER)) < TOLERANCE
-    assert len(capture.recordings) == 3 and capture.replays == 4 + 2 + 3  # of 1, 4 and 8 rows
+    assert len(capture.recordings) == 3  # of 1, 4 and 8 rows
 
 
-def test_a_replayed_step_makes_a_handful_of_calls_however_deep_the_model(monkeypatch):
-    counts = []
-    for layers in 1, 3:
-        monkeypatch.setattr(startup, "_capture", lambda device: None)
-        engine = sized(40, kernels="triton", num_hidden_layers=layers, eos_token_id=None)
-        result = engine.prefill(Prompt([Text(A)]), Prefix())
-        logits = torch.zeros(1, 259)
-        engine.runtime.graphs._shapes[1] = None, lambda logits=logits: logits
-        with Recording() as recording:
-            engine.decode(result, 2)
-        counts.append(len(recording.calls))
-    assert counts[0] == counts[1] < 40
+@pytest.mark.parametrize("method", [CacheBlend(0.3), EPIC(k=6), ProphetKV(0.3)], ids=repr)
+def test_a_repair_that_was_captured_on_one_request_serves_another(monkeypatch, method):
+    capture = Capture()
+    engine, plain = captured(monkeypatch, capture), sized(40, num_hidden_layers=2, eos_token_id=None)
+    monkeypatch.setattr("chunkreuse.engine.forward.in_place.MOST_ROWS", 0)
+    for each in engine, plain:
+        warm(each, method)
+    engine.prefill(REQUEST, method, keep=False)
+    captures = len(capture.recordings)
+    other = Prompt([Text(LEAD), Chunk(B), Chunk(C), Chunk(A), Text(QUESTION[:0:-1])])
+    ours, theirs = (each.prefill(other, method, keep=False) for each in (engine, plain))
+    assert ours.replayed and len(capture.recordings) == captures
+    assert (ours.usage, ours.flops) == (theirs.usage, theirs.flops)
+    assert distance(engine.force(ours, ANSWER[:2]), plain.force(theirs, ANSWER[:2])) < TOLERANCE
 
 
-def frozen(forward):
-    logits = forward().clone()
-    return lambda: logits
+def test_the_reference_is_replayed_too(monkeypatch):
+    engine = captured(monkeypatch, Capture())
+    monkeypatch.setattr("chunkreuse.engine.forward.in_place.MOST_ROWS", 0)
+    timing = ReferencePrefill(engine.runtime).time_engine(REQUEST.ids)
+    assert timing.replayed and timing.attention.startswith("sdpa")
+    with engine.runtime.eagerly():
+        assert not ReferencePrefill(engine.runtime).time_engine(REQUEST.ids).replayed
+
+
+def test_dropped_graphs_take_their_memory_pool_with_them():
+    captures = []
+    cache = graphs.Graphs(torch.float32, lambda: captures.append(Capture()) or captures[-1])
+    for _ in range(2):
+        assert cache.run(cache.program("one", lambda: lambda pause: torch.ones(2))).tolist() == [1, 1]
+        cache.forget()
+    assert [len(capture.recordings) for capture in captures] == [1, 1, 0]
+
+
+def test_only_the_most_recently_used_programs_are_kept(monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_PROGRAMS", 2)
+    capture = Capture()
+    cache = graphs.Graphs(torch.float32, lambda: capture)
+    captured_so_far = []
+    for key in "abacab":
+        cache.run(cache.program(key, lambda: lambda pause: torch.ones(2)))
+        captured_so_far.append(len(capture.recordings))
+    assert captured_so_far == [1, 2, 2, 3, 3, 4]
+
+
+def test_a_bucket_is_one_of_a_few_sizes_and_wastes_little():
+    assert [graphs.bucket(n) for n in (0, 1, 3, 17, 33, 140, 1025, 8212)] == [
+        0,
+        1,
+        4,
+        32,
+        64,
+        160,
+        1152,
+        9216,
+    ]
+    assert all(n <= graphs.bucket(n) <= 1.125 * n for n in range(256, 20_000))
+
+
+def frozen(program):
+    logits = program(lambda: None).clone()
+    return lambda pause: logits
 
 
 def test_a_graph_that_differs_from_the_eager_pass_is_not_used(monkeypatch):
@@ -135,6 +115,7 @@ def test_a_graph_that_differs_from_the_eager_pass_is_not_used(monkeypatch):
         engine = captured(monkeypatch, frozen)
     plain, prompt = sized(40, num_hidden_layers=2, eos_token_id=None), Prompt([Text(LEAD)])
     assert engine.generate(prompt, Prefix(), 3) == plain.generate(prompt, Prefix(), 3)
+    assert not engine.prefill(prompt, Prefix()).replayed
 
 
 def test_a_model_that_waits_for_the_device_runs_eagerly(monkeypatch):
@@ -180,8 +161,8 @@ def test_the_calls_of_a_decoding_pass_do_not_grow_with_the_batch(eager):
 
 def test_kernels_are_chosen_at_load(tmp_path, monkeypatch):
     folder = save_tiny(tmp_path, num_hidden_layers=1)
-    assert Engine.from_pretrained(folder, kernels="triton").runtime.triton
-    assert not Engine.from_pretrained(folder).runtime.triton
+    assert Engine.from_pretrained(folder, kernels="triton").runtime.kernels.triton
+    assert not Engine.from_pretrained(folder).runtime.kernels.triton
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with pytest.raises(InputError, match="needs a CUDA device"):
         Engine.from_pretrained(folder, kernels="triton")

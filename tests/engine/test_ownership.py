@@ -22,7 +22,8 @@ from tiny import random_ids
 import chunkreuse
 from chunkreuse import Chunk, Prompt, Text
 from chunkreuse.baselines import Reposition
-from chunkreuse.engine import batch
+from chunkreuse.engine.forward import passes
+from chunkreuse.engine.hooks.request import kv_of
 from chunkreuse.engine.scheduler import Scheduler
 from chunkreuse.methods import PIE, CacheBlend, DriftBlend, Prefix, PromptCache
 from chunkreuse.store.disk import DiskTier
@@ -152,13 +153,13 @@ def test_a_previous_request_whose_key_now_holds_other_tokens_is_a_miss(method):
 @pytest.mark.parametrize("method", [Prefix(), Reposition()], ids=repr)
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + bytes(9)])
 def test_many_corrupt_entries_cost_one_more_pass_and_no_scan_each(tmp_path, monkeypatch, method, damage):
-    monkeypatch.setattr("chunkreuse.engine.cache.BLOCK_TOKENS", 4)
+    monkeypatch.setattr("chunkreuse.engine.cache.prefix_cache.BLOCK_TOKENS", 4)
     engine, calls = sized(60, tmp_path, serve_from="disk"), []
     prompt = Prompt([Chunk(random_ids(4, seed)) for seed in range(30)])
     engine.warm(prompt, method)
     for file in tmp_path.glob("v1/*"):
         file.write_bytes(damage(file.read_bytes()))
-    for owner, name in (DiskTier, "get"), (DiskTier, "_scan"), (batch, "run"):
+    for owner, name in (DiskTier, "get"), (DiskTier, "_scan"), (passes, "run"):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, f=real, n=name: calls.append(n) or f(*args))
     with pytest.warns(UserWarning, match="corrupt"):
@@ -194,7 +195,7 @@ def test_results_that_are_kept_share_one_copy_of_an_evicted_entry_and_block_noth
     expected = engine.force(results[0], ANSWER)
     results += [engine.prefill(text(random_ids(128, seed)), Prefix()) for seed in range(6)]
     assert all(distance(engine.force(result, ANSWER), expected) < 1e-5 for result in results[:3])
-    copies = [{run.handle.pages for run, _ in result._request.sequence.stretches} for result in results[:3]]
+    copies = [{run.handle.pages for run, _ in kv_of(result.request).stretches} for result in results[:3]]
     assert copies[0] == copies[1] == copies[2] and not any(
         p.kv[0] is engine.store.pools[0].kv for p in copies[0]
     )
@@ -255,15 +256,16 @@ class Serving(RuleBasedStateMachine):
     @rule(arrivals=st.lists(requests, min_size=1, max_size=3))
     def arrive(self, arrivals):
         for chunks, method, limit in arrivals:
-            ticket = self.session.answer_ticket(Prompt([*chunks, Text(QUESTION)]), method, limit)
-            self.call(lambda ticket=ticket: self.scheduler.submit([ticket]))
+            answer = self.engine.runtime.answer(limit, ())
+            request = self.session.answer_request(Prompt([*chunks, Text(QUESTION)]), method, answer, True)
+            self.call(lambda request=request: self.scheduler.submit(request))
 
     @precondition(lambda self: self.live)
     @rule()
     def step(self):
-        for ticket in self.call(self.scheduler.step):
-            assert ticket.answer.tokens == stock_answer(ticket.prompt.ids, ticket.answer.limit)
-            self.served.append(ticket)
+        for request in self.call(self.scheduler.step):
+            assert request.answer.tokens == stock_answer(request.prompt.ids, request.answer.limit)
+            self.served.append(request)
 
     @precondition(lambda self: self.live)
     @rule(which=st.integers(0, 9))
@@ -275,23 +277,23 @@ class Serving(RuleBasedStateMachine):
     def interrupt(self, point):
         with warnings.catch_warnings(action="ignore"):
             if interrupted(lambda: self.call(self.scheduler.step), point, ["store"]):
-                self.call(lambda: [self.scheduler.cancel(ticket) for ticket in self.live])
+                self.call(lambda: [self.scheduler.cancel(request) for request in self.live])
 
     @precondition(lambda self: self.served)
     @rule(which=st.integers(0, 9))
     def go_on_from_an_old_result(self, which):
-        ticket = self.served[which % len(self.served)]
-        assert self.engine.decode(ticket.result, 2).tokens == stock_answer(ticket.prompt.ids, 2)
+        request = self.served[which % len(self.served)]
+        assert self.engine.decode(request.result, 2).tokens == stock_answer(request.prompt.ids, 2)
 
     @invariant()
     def only_live_requests_pin_pages(self):
         assert_accounts(self.engine.store, idle=not self.live)
         holders = set().union(*self.engine.store.index.pinned.values())
-        assert holders <= {ticket.cache.lease.pins for ticket in self.live}
+        assert holders <= {request.lookup.lease.pins for request in self.live}
 
     def teardown(self):
         if hasattr(self, "scheduler"):
-            self.call(lambda: [self.scheduler.cancel(ticket) for ticket in self.live])
+            self.call(lambda: [self.scheduler.cancel(request) for request in self.live])
             assert_accounts(self.engine.store)
 
 

@@ -17,9 +17,10 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from chunkreuse import Engine, InputError
-from chunkreuse.engine import batch
-from chunkreuse.engine.answer import Answer
-from chunkreuse.engine.pieces import Pieces
+from chunkreuse.engine.detokenizer import Detokenizer
+from chunkreuse.engine.forward import passes as forward
+from chunkreuse.engine.generation import Answer
+from chunkreuse.engine.hooks.request import kv_of
 from chunkreuse.methods import PIE, CacheBlend, DriftBlend, Prefix, PromptCache
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -49,7 +50,7 @@ CLEANING = [
 
 def streamed(tokenizer, tokens):
     answer = Answer(tokenizer, {EOS}, len(tokens), ())
-    pieces, given = Pieces(answer), []
+    pieces, given = Detokenizer(answer), []
     while not answer.stopped:
         answer.add(tokens[len(answer.tokens)])
         given.append(pieces.take())
@@ -120,7 +121,7 @@ def test_a_stream_ends_as_generate_does(engine, tokenizer, options):
 
 def test_each_piece_costs_one_pass_and_comes_outside_the_lock_and_inference_mode(engine, monkeypatch):
     passes = []
-    monkeypatch.setattr(batch, "run", lambda steps, run=batch.run: passes.append(1) or run(steps))
+    monkeypatch.setattr(forward, "run", lambda steps, run=forward.run: passes.append(1) or run(steps))
     with ThreadPoolExecutor(1) as other:
         for number, _ in enumerate(engine.stream(text(A), Prefix(), 5), 1):
             assert len(passes) == number and not engine.store.index.pinned
@@ -149,7 +150,7 @@ def test_bad_input_raises_at_the_call(engine):
 def test_a_stream_that_ends_frees_its_kv_at_once(engine, how, monkeypatch):
     engine.warm(HISTORY, CacheBlend())
     stream = engine.stream(REQUEST, CacheBlend(), 6)
-    sequence = weakref.ref(stream._ticket.result._request.sequence)
+    sequence = weakref.ref(kv_of(stream._scheduler.running[0].result.request))
     gc.disable()
     try:
         if how != "unread":
@@ -162,7 +163,7 @@ def test_a_stream_that_ends_frees_its_kv_at_once(engine, how, monkeypatch):
             with suppress(KeyError), closing(stream):
                 raise KeyError
         elif how == "failure":
-            monkeypatch.setattr(batch, "run", lambda steps: 1 / 0)
+            monkeypatch.setattr(forward, "run", lambda steps: 1 / 0)
             with suppress(ZeroDivisionError):
                 next(stream)
         else:

@@ -14,13 +14,13 @@ from toys import Toy
 
 from chunkreuse import Engine
 from chunkreuse.cli.report import main as report_main
-from chunkreuse.engine import decoding
+from chunkreuse.engine.request import Request
 from chunkreuse.engine.session import Session
 from chunkreuse.experiment import job as job_module
 from chunkreuse.experiment import rebuild
 from chunkreuse.experiment.reference import Query, references
 from chunkreuse.experiment.summary import summarize
-from chunkreuse.model import stock as stock_model
+from chunkreuse.model.reference import ReferenceModel
 from chunkreuse.tasks import Example
 
 
@@ -86,14 +86,18 @@ def test_a_record_matches_the_stock_model_under_a_mask(lab):
 
 def test_a_sweep_shares_the_reference_and_decodes_only_where_answers_part(lab, monkeypatch):
     calls = []
-    for owner, name in (stock_model, "prefill"), (decoding, "generation"), (Session, "ticket"):
+    for owner, name in (ReferenceModel, "prefill"), (Request, "going_on_from"), (Session, "prefill_request"):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, f=real, n=name, **k: calls.append(n) or f(*a, **k))
     lab.one("method=full", "task.limit=1", into="loads-the-model")
     calls.clear()
     jobs = lab.run("-m", "method=prefix,full,reposition")
     differing = sum(not record["same_answer"] for record in jobs["reposition"].records)
-    assert [calls.count(name) for name in ("prefill", "ticket", "generation")] == [3, 9, differing]
+    assert [calls.count(name) for name in ("prefill", "prefill_request", "going_on_from")] == [
+        3,
+        9,
+        differing,
+    ]
     assert all(record["kl"] < 1e-8 and record["ttft_ms"] is None for record in jobs["prefix"].records)
     assert lab.out.count("Full recomputation") == 1
     assert "Skipped: 1 (a toy reason)" in lab.out and "Shortened to fit: 1 of 3" in lab.out
@@ -217,10 +221,15 @@ def test_a_record_names_the_references_attention_and_the_config_chooses_the_kern
     small = f"model.name={save_tiny('small', num_hidden_layers=2)}", "task.limit=1", "task.max_new_tokens=2"
     plain = lab.one(*small, "model.kernels=torch").records[0]
     other = lab.one("task.limit=1", f"model.name={capped}", "timing.repeats=1", into="other").records[0]
-    assert (plain["reference_attention"], other["reference_attention"]) == ("sdpa", "tiled")
-    assert "tiled" in lab.out
+    assert plain["reference_attention"] is None and other["reference_attention"] in ("tiled", "stock eager")
+    assert other["reference_attention"] in lab.out and other["attention"] == "tiled"
+    assert (other["replayed"], other["reference_replayed"], other["matrix_products"]) == (
+        False,
+        False,
+        "torch",
+    )
     job = lab.one(*small, "model.kernels=triton", into="triton")
-    assert rebuild(job.config)[0].runtime.triton and job.id != lab.one(*small, into="auto").id
+    assert rebuild(job.config)[0].runtime.kernels.triton and job.id != lab.one(*small, into="auto").id
     assert_same(job.records, [plain])
 
 

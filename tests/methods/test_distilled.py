@@ -203,7 +203,7 @@ def test_it_matches_the_derivation(served):
     assert plain.flops == serve(engine, Reposition()).flops
 
     result = serve(engine, method)
-    chosen = selected(method.learned(result._request), stored, outputs, count)
+    chosen = selected(method.learned(result.request), stored, outputs, count)
     assert set(result.computed[0].nonzero()[:count, 0].tolist()) == chosen
     assert counts(result) == (len(LEAD) + STORED - count, count, len(QUESTION))
     expected, _ = read(engine.model, stored, Regression(weights, stored, chosen))
@@ -235,9 +235,9 @@ def test_the_risk_is_a_ridge_regression_of_log_kl_that_forgets():
 def test_training_and_serving_give_the_same_logits(name, tmp_path):
     engine, method = with_weights(family(name), tmp_path, ratio=0.3)
     prompt = Prompt([Text(LEAD), Chunk(C), Text(ANSWER), Chunk(A), Chunk(B)])
-    request, model = Prompt([*prompt.spans, Text(QUESTION)]), engine.runtime.frozen
+    request, model = Prompt([*prompt.spans, Text(QUESTION)]), engine.runtime.trained.frozen
     result, plain = (serve(engine, each, HISTORY, request) for each in (method, replace(method, ratio=0)))
-    parts, queries = method.learned(result._request), [Exchange(tuple(QUESTION), tuple(ANSWER))]
+    parts, queries = method.learned(result.request), [Exchange(tuple(QUESTION), tuple(ANSWER))]
     sample = Sample(model, prompt, (BOS, *BACKGROUND), [*queries, Exchange(tuple(A), (5,))], bool)
     with torch.inference_mode():
         rehearsal = Rehearsal(parts, sample, method.write(parts, model, sample.chunks, sample.after))
@@ -250,7 +250,7 @@ def test_training_and_serving_give_the_same_logits(name, tmp_path):
 
 def test_trained_apart_only_the_writer_learns_otherwise_and_not_from_the_repair(served):
     engine, method = served
-    model, queries = engine.runtime.frozen, [Exchange(tuple(QUESTION), tuple(ANSWER))]
+    model, queries = engine.runtime.trained.frozen, [Exchange(tuple(QUESTION), tuple(ANSWER))]
     sample = Sample(model, Prompt(REQUEST.spans[:-1]), (BOS, *BACKGROUND), queries, bool)
 
     def gradients(trained, corrector=1):

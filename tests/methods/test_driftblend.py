@@ -123,7 +123,7 @@ def test_chunks_match_the_derivation(model, kernels, monkeypatch):
     engine, background = Engine(model, tokenizer, kernels=kernels), tokenizer.encode(BACKGROUND)
     if kernels == "triton":  # in the interpreter, the whole background or a chunk in place takes seconds
         engine.runtime.background = tuple(background := background[:20])
-        monkeypatch.setattr("chunkreuse.engine.step.IN_PLACE_ROWS", len(QUESTION))
+        monkeypatch.setattr("chunkreuse.engine.forward.in_place.MOST_ROWS", len(QUESTION))
     result = served(engine, DriftBlend(0.3, match="chunks"))
     count = math.floor(0.3 * len(A + B + C))
     expected, chosen = derive(model, *chunked(model, LEAD + background), count)

@@ -65,7 +65,7 @@ def test_any_tree_of_prompts_is_exact_and_hits_its_longest_prefix_since_the_rese
     engine.store.clear()
     engine.reset()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("chunkreuse.engine.cache.BLOCK_TOKENS", 4)
+        patch.setattr("chunkreuse.engine.cache.prefix_cache.BLOCK_TOKENS", 4)
         for kept, added, reset in steps:
             if reset == 5:
                 engine.reset()

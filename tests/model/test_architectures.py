@@ -120,7 +120,7 @@ def test_latents_are_expanded_for_many_rows_and_absorbed_for_few(monkeypatch):
     engine, ids = emptied("deepseek_v3"), random_ids(200, 61)
     expanded = engine.prefill(text(ids), Method())
     assert distance(expanded.logits, stock_logits(engine.model, ids)) < TOLERANCE
-    monkeypatch.setattr("chunkreuse.model.latent.Latent.expand_flops", 10**12)
+    monkeypatch.setattr("chunkreuse.model.variants.latent.Latent.expand_flops", 10**12)
     absorbed = engine.prefill(text(ids), Method())
     assert distance(absorbed.logits, expanded.logits) < TOLERANCE and absorbed.flops > expanded.flops
 

@@ -14,7 +14,7 @@ from chunkreuse import Chunk, Engine, InputError, Prompt, StoreConfig, Text
 from chunkreuse.baselines import Reposition
 from chunkreuse.engine.inspect import kv_deviation
 from chunkreuse.methods import PIE, CacheBlend, Prefix
-from chunkreuse.model.stock import cache_keyword
+from chunkreuse.model.reference import cache_keyword
 
 LONG = random_ids(300, 40)
 
@@ -187,7 +187,7 @@ def test_a_conversation_resumes_after_its_answer(engine):
 def test_an_edit_replays_its_new_tokens_from_the_old_prompts_last_state(engine):
     old, new = LEAD + A + B, LEAD + C + B + QUESTION
     result, inputs = serve(engine, PIE(), text(old), text(new)), forward(engine.model, old)[1]
-    assert result.usage.new == len(C + QUESTION) and not result._request.exact
+    assert result.usage.new == len(C + QUESTION) and not result.request.exact
     kept = [*range(len(LEAD)), *range(len(LEAD + C), len(LEAD + C + B))]
     stored = torch.zeros(len(inputs), len(new), inputs.shape[2])
     stored[:, kept] = torch.cat([inputs[:, : len(LEAD)], inputs[:, -len(B) :]], 1)

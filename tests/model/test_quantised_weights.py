@@ -12,7 +12,7 @@ from chunkreuse import Engine, InputError, StoreConfig
 from chunkreuse.methods import CacheBlend, Prefix
 from chunkreuse.model.architecture import relative_error
 from chunkreuse.model.identity import fingerprint
-from chunkreuse.model.quantised import rounds_inputs, schemes
+from chunkreuse.model.variants.quantised import rounds_inputs, schemes
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "initializer_range": 0.05}
 IDS = random_ids(30, 0)

@@ -16,14 +16,15 @@ from tiny import tiny_model, tiny_tokenizer
 
 from chunkreuse import Engine, InputError, Prompt, Text, baselines
 from chunkreuse.baselines import A3, APE, EPIC, Oracle, ProphetKV, Random, Reposition
+from chunkreuse.engine.hooks.request import kv_of
 from chunkreuse.engine.inspect import kv_deviation
-from chunkreuse.engine.slots import Slots
+from chunkreuse.engine.kv.slots import Slots
 from chunkreuse.experiment import engines
 from chunkreuse.experiment.reference import Query, references
 from chunkreuse.methods import PIE, CacheBlend, DriftBlend, Prefix, PromptCache
 from chunkreuse.methods.conformance import with_random_weights
 from chunkreuse.methods.trainable import Trainable
-from chunkreuse.model.stock import cache_keyword
+from chunkreuse.model.reference import cache_keyword
 
 # The embeddings, each layer, and then the norm and the head. Selectors check at layer 1.
 MAPS = {
@@ -115,7 +116,7 @@ def test_each_layers_pages_and_own_rows_are_with_that_layer(name):
         engine, wanted = shared_engine(name), [FIRST if at == HOST else at for at in MAPS[name][1]]
         assert [pool.kv.device for pool in engine.store.pools] == wanted
         for method in Reposition(), CacheBlend(0.3), DriftBlend(0.3), APE():
-            assert [own.kv.device for own in serve(engine, method)._request.sequence.own] == wanted
+            assert [own.kv.device for own in kv_of(serve(engine, method).request).private] == wanted
         assert engine.runtime.devices == (FIRST, SECOND) and engine.fingerprint == fingerprint
         for case, one_device in zip(cases, expected, strict=True):
             assert_same_figures(figures(engine, *case), one_device)
@@ -180,7 +181,9 @@ def test_a_batch_of_every_method_decodes_and_samples_as_on_one_device(either_pat
 
 @pytest.mark.parametrize(("tier", "codec"), [("host", None), ("disk", None), ("disk", "int4")])
 def test_each_tier_and_a_codec_give_the_figures_of_one_device(tier, codec, tmp_path, monkeypatch):
-    monkeypatch.setattr("chunkreuse.engine.step.IN_PLACE_TOKENS", 1)  # prefix reads pages, CacheBlend gathers
+    monkeypatch.setattr(
+        "chunkreuse.engine.forward.in_place.LEAST_TOKENS", 1
+    )  # prefix reads pages, CacheBlend gathers
 
     def through_the_store(name, *places):
         path = tmp_path / name if tier == "disk" else None
@@ -197,7 +200,7 @@ def test_each_tier_and_a_codec_give_the_figures_of_one_device(tier, codec, tmp_p
 
 @pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "deepseek_v3", *HYBRIDS])
 def test_ropes_sinks_latents_and_states_stay_with_their_layers(name, monkeypatch):
-    monkeypatch.setattr("chunkreuse.engine.step.IN_PLACE_TOKENS", 1)
+    monkeypatch.setattr("chunkreuse.engine.forward.in_place.LEAST_TOKENS", 1)
     make, cases = hybrid if name in HYBRIDS else family, [CASES[case] for case in ("prefix", "driftblend")]
     store = replace(STORE, serve_from="host", host_gib=0.01)
     engine = Engine(make(name), store=store)

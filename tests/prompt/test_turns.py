@@ -7,7 +7,7 @@ from serving import STORE, TOLERANCE, distance, stock_logits
 from tiny import CHATML, tiny_model, tiny_tokenizer
 
 from chunkreuse import Chunk, Engine, Prompt, Text
-from chunkreuse.engine.answer import Answer, final_text
+from chunkreuse.engine.generation import Answer, final_text
 from chunkreuse.methods import PIE, DriftBlend
 from chunkreuse.prompt.turns import open_reasoning, question_start
 

@@ -18,7 +18,7 @@ from chunkreuse import Chunk, Engine, InputError, Prompt, StoreConfig, Text
 from chunkreuse.baselines import A3, APE, EPIC, Oracle, ProphetKV, Random, Reposition
 from chunkreuse.kernels.layout import Layout
 from chunkreuse.methods import PIE, CacheBlend, DriftBlend, Prefix, PromptCache
-from chunkreuse.model.stock import cache_keyword
+from chunkreuse.model.reference import cache_keyword
 from chunkreuse.store.config import GIB
 from chunkreuse.store.index import Entry
 from chunkreuse.store.store import Store

@@ -106,8 +106,8 @@ def test_a_slow_store_delays_the_first_token():
     engine = engine_with(host_gib=1, serve_from="host", bandwidth_gb_s=rate)
     engine.warm(history, Reposition())
     started = time.perf_counter()
-    result = engine.prefill(request, Reposition())
-    assert time.perf_counter() - started - result.keep_ms / 1e3 >= seconds
+    engine.prefill(request, Reposition(), keep=False)
+    assert time.perf_counter() - started >= seconds
 
 
 def test_a_layer_computes_while_later_ones_load(monkeypatch):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chunkreuse.engine.cache import Cache
-from chunkreuse.engine.layer import Layer
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
+from chunkreuse.engine.cache.cache import Cache
+from chunkreuse.engine.hooks.layer import Layer
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.errors import InputError
 from chunkreuse.methods.distilled.correction import Correction
 from chunkreuse.methods.distilled.layout import Stretches
@@ -54,7 +54,7 @@ class Distilled(Trainable):
         if self.encode_after != "background":
             return super().context(prompt, cache)
         # The learned offsets belong to one context, so it cannot start with the prompt's own leading text.
-        return (cache.runtime.opening or cache.bos) + cache.runtime.background
+        return (cache.opening or cache.bos) + cache.background
 
     def parameters(self, model: Frozen) -> nn.Module:
         return Parts(model)
@@ -130,11 +130,11 @@ class _Hook:
             self.correction = Correction(self._parts.corrector, self._parts.scale, self._layout, among)
             return
         slots, chosen, rows, spent = self._slots, self._chosen, self._rows, self.correction.flops
-        keys = layer.unturned_(layer.key[rows].float() - layer.keys[chosen].float(), chosen)
+        keys = layer.unrotate_(layer.key[rows].float() - layer.keys[chosen].float(), chosen)
         drift = torch.stack([keys, layer.value[rows].float() - layer.values[chosen].float()], 1)
         change = self.correction(
             layer.index,
-            lambda: layer.unturned_(layer.keys.index_select(0, slots), slots),
+            lambda: layer.unrotate_(layer.keys.index_select(0, slots), slots),
             layer.values.index_select(0, slots).float(),
             drift,
         )

@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from chunkreuse.engine.layer import Layer
-from chunkreuse.engine.request import Request
+from chunkreuse.engine.hooks.layer import Layer
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.methods.driftblend.regression import Blocks, chosen_rows, take
 
 ANYWHERE, STRETCH, NEAR, REACH, SAME_TOKEN = 0.02, 0.15, 0.6, 12, 0.4
@@ -49,8 +49,8 @@ class Drift:
             return
         slots, chosen, count = self._request.candidates, self._chosen, self._blocks.count
         blocks, rows = self._blocks, self._chosen_rows
-        stored = layer.unturned_(layer.keys.index_select(0, slots), slots)
-        keys = layer.unturned_(layer.key[rows], chosen) - stored[self._among]
+        stored = layer.unrotate_(layer.keys.index_select(0, slots), slots)
+        keys = layer.unrotate_(layer.key[rows], chosen) - stored[self._among]
         values = layer.value[rows].float() - layer.values[chosen].float()
         drift = torch.stack([keys, values], 1).flatten(1) / self._size[chosen, None]
 

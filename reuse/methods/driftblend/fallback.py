@@ -8,8 +8,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.errors import require_number
 
 Attempt = tuple[Repair, Callable[[Tensor], float]]  # and its risk, given its logits

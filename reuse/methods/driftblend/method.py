@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from chunkreuse.engine.cache import Cache, Encoding
+from chunkreuse.engine.cache.cache import Cache, Encoding
+from chunkreuse.engine.hooks.repair import Repair
+from chunkreuse.engine.hooks.request import Request
 from chunkreuse.engine.plan import Hit, Plan
-from chunkreuse.engine.repair import Repair
-from chunkreuse.engine.request import Request
 from chunkreuse.errors import require_choice
 from chunkreuse.methods import edits
 from chunkreuse.methods.chunks import ChunkMethod

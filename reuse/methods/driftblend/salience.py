@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from chunkreuse.engine.layer import Layer
-from chunkreuse.engine.request import Request
+from chunkreuse.engine.hooks.layer import Layer
+from chunkreuse.engine.hooks.request import Request
 
 QUESTION_TOKENS = 64
 AHEAD, AHEAD_WEIGHT, AHEAD_DECAY = 16, 0.3, 0.75
@@ -21,8 +21,7 @@ def salience(request: Request) -> tuple[Tensor, Tensor]:
     """
     question = request.question[-QUESTION_TOKENS:]
     total = torch.zeros(2, len(request.tokens), device=request.device)
-    architecture = request.runtime.architecture
-    group = architecture.heads // architecture.kv_heads
+    group = request.heads // request.kv_heads
     # Two means over a group's heads: of the whole question, and of its last token.
     averages = total.new_zeros(2, len(question))
     averages[0], averages[1, -1] = 1 / len(question), 1

@@ -1,0 +1,98 @@
+"""Every use of torch's private interface. A torch release that changes one fails its test by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
+from torch.nn.modules import module as every_module
+from torch.utils import _pytree
+
+PACKED_FOR_ROWS = 64  # a hint to oneDNN. The packed weight serves any number of rows
+
+
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def has_fbgemm() -> bool:
+    chosen = torch.backends.quantized.engine in ("x86", "fbgemm")
+    return chosen and hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `x @ weight.T + bias` with oneDNN. The weight may be dense, transposed or packed."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def onednn_pack(weight: Tensor) -> Tensor:
+    """Copy a weight into the layout that `onednn_linear` reads fastest."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS)
+
+
+def fbgemm_pack(weight: Tensor, bias: Tensor | None) -> Any:
+    """Copy an fp32 weight into FBGEMM's layout, rounded to fp16. The bias stays in fp32."""
+    return torch.ops.quantized.linear_prepack_fp16(weight, bias)
+
+
+def fbgemm_linear(x: Tensor, packed: Any) -> Tensor:
+    """Multiply by a weight from `fbgemm_pack`. The input, the sums and the output are all in fp32."""
+    return torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+
+
+def cpu_flash_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Run SDPA's kernel for a CPU. Only this form gives the log-sum-exp with the output."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(query, keys, values, attn_mask=mask, scale=scale)
+
+
+def sdpa_backend(query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> str:
+    """Name the kernel that `scaled_dot_product_attention` chooses for these arguments."""
+    choice = torch._fused_sdp_choice(query, keys, values, **options)
+    return SDPBackend(choice).name.lower().removesuffix("_attention")
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source to its target, in one call."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def free_pinned_memory() -> None:
+    """Give back the pinned host memory that torch's allocator has cached."""
+    torch._C._host_emptyCache()
+
+
+def version(tensor: Tensor) -> int:
+    """Read autograd's count of the writes to a tensor. A tensor made in inference mode has none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """List the tensors inside nested tuples, lists, dicts and transformers' outputs."""
+    return [leaf for leaf in _pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def forward_hooks(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Give the live tables of hooks that run before and after a module, or with None, every module."""
+    if module is None:
+        return every_module._global_forward_pre_hooks, every_module._global_forward_hooks
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def drop_forward_hooks(module: nn.Module) -> None:
+    """Give a module empty tables of hooks, and leave the old ones to whoever shares them."""
+    vars(module).update(_forward_hooks={}, _forward_pre_hooks={})
+
+
+def intercept_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Make calling the module run `call` in place of its hooks and its forward. None undoes that."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def call_with_hooks(module: nn.Module, *args: Any, **options: Any) -> Any:
+    """Run a module's hooks and its forward, whatever `intercept_call` has set."""
+    return module._call_impl(*args, **options)

@@ -1,0 +1,1 @@
+"""Forward passes. Read passes.py, then batch.py and steps.py."""

@@ -1,0 +1,1 @@
+"""What a method's hooks are given, and the `Repair` that names those hooks."""

@@ -1,0 +1,65 @@
+"""What one request's prefill cost, and how it ran."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from chunkreuse.clock import Devices, now_ms
+
+PHASES = ("look-up", "load", "rotate", "select", "forward")
+# A tensor or a function is read only when the total is asked for, so no pass waits for the device.
+Flops = int | Tensor | Callable[[], int]
+
+
+class Meter:
+    """Counts FLOPs, and with `profile` times each phase."""
+
+    def __init__(self, devices: Devices, profile: bool = False) -> None:
+        self.phase_ms = dict.fromkeys(PHASES if profile else (), 0.0)
+        self.backends: set[str] = set()  # of attention
+        self.replayed = True  # until a pass runs eagerly
+        self._devices = devices
+        self._flops: list[Flops] = []
+        self._open: list[str] = []
+        self._since = 0.0
+
+    @property
+    def attention(self) -> str:
+        """The back ends that ran, as a record names them."""
+        return " + ".join(sorted(self.backends))
+
+    def spend(self, flops: Flops) -> None:
+        self._flops.append(flops)
+
+    def take_flops(self) -> list[Flops]:
+        """Give what was spent, and start again from nothing."""
+        flops = self._flops
+        self._flops = []
+        return flops
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Time a block. An inner phase's time is not counted in the outer one."""
+        if name == "forward" and "select" in self._open:
+            name = "select"  # a probe's pass is a cost of selection
+        self._tick()
+        self._open.append(name)
+        try:
+            yield
+        finally:
+            self._tick()
+            self._open.pop()
+
+    def _tick(self) -> None:
+        if self.phase_ms:
+            now = now_ms(self._devices)
+            if self._open:
+                self.phase_ms[self._open[-1]] += now - self._since
+            self._since = now
+
+
+def total(flops: list[Flops]) -> int:
+    return sum(each() if callable(each) else int(each) for each in flops)

@@ -1,0 +1,1 @@
+"""What some kinds of model need beside plain attention: adapters, latents, states and quantised weights."""

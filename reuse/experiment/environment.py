@@ -18,11 +18,15 @@ import torch
 from chunkreuse import Engine
 from chunkreuse.model.placement import offloaded
 
-_PACKAGES = ("chunkreuse", "torch", "triton", "transformers", "tokenizers", "datasets", "hydra-core", "scipy")
+_PACKAGES = ("chunkreuse", "triton", "transformers", "tokenizers", "datasets", "hydra-core", "scipy")
 
 
 def environment(device: str) -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    versions = {
+        "python": platform.python_version(),
+        "cuda": torch.version.cuda,
+        "torch": str(torch.__version__),  # its package's metadata may lack the build tag, such as +cu130
+    }
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

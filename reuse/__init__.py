@@ -1,11 +1,9 @@
 """Approximate KV-cache reuse on one engine, measured against full recomputation."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from chunkreuse.errors import InputError
-from chunkreuse.moved import Moved
 from chunkreuse.prompt import Chunk, Prompt, Text
 
 if TYPE_CHECKING:
@@ -14,9 +12,6 @@ if TYPE_CHECKING:
     from chunkreuse.store.config import StoreConfig
 
 __all__ = ["Chunk", "Engine", "InputError", "Method", "Prompt", "StoreConfig", "Text"]
-
-# First, or the path finder would load `pml.tree` from its new folder a second time.
-sys.meta_path.insert(0, Moved)
 
 _LAZY = {"Engine": "engine.engine", "Method": "engine.method", "StoreConfig": "store.config"}
 

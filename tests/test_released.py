@@ -1,13 +1,9 @@
-"""What earlier releases offered and stored keeps working."""
+"""The records, disk KV and weights that earlier releases stored still open."""
 
 # ruff: noqa: F811
-import ast
 import shutil
-import subprocess
-import sys
-from collections import Counter
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
@@ -16,15 +12,28 @@ from runs import lab, saved_model, untimed  # noqa: F401
 from safetensors import safe_open
 from serving import distance
 
-import chunkreuse
 from chunkreuse import Chunk, Engine, Prompt, StoreConfig, Text
+from chunkreuse.baselines import CacheRepair, KVPacket, SemPIC
+from chunkreuse.cli import report
 from chunkreuse.experiment import load_jobs, rebuild
 from chunkreuse.experiment.summary import flatten
-from chunkreuse.methods import CacheBlend, DriftBlend, Prefix, PromptCache
+from chunkreuse.methods import CacheBlend, Distilled, DriftBlend, Prefix, PromptCache
 from chunkreuse.model import identity
+from chunkreuse.renamed import RENAMED
+from chunkreuse.tasks.retrieval.qa import QA
 
-ROOT = Path(__file__).parents[1]
-SAMPLE = ROOT / "tests" / "fixtures" / "4d76d01"
+SAMPLE = Path(__file__).parent / "fixtures" / "4d76d01"
+SECOND = SAMPLE.with_name("7a8f24a")
+ON_QA = "model.name=model", "model.device=null", "task=qa", "task.path=qa.jsonl", "task.max_new_tokens=4"
+SHARDED = *ON_QA, "-m", "method=cacheblend", "shard.count=2", "shard.index=0,1"
+TRAINED = (
+    *ON_QA,
+    "method=sempic",
+    "method.rank=2",
+    "method.encode_after=bos",
+    "method.weights=weights/sempic.safetensors",
+    "sampling.temperature=0.7",
+)
 LEAD, A, B, QUESTION = (
     Text("Notes: "),
     Chunk("The ferry is at noon. "),
@@ -90,22 +99,78 @@ def test_released_jobs_load_resume_and_give_the_figures_that_they_gave(lab):
     assert rebuild(before["cacheblend"].config)[1] == CacheBlend()
 
 
-def test_every_released_module_imports_with_its_exports():
-    for line in (SAMPLE / "modules.txt").read_text().splitlines():
-        name, *exports = line.split()
-        module = import_module(name)
-        assert not [export for export in exports if not hasattr(module, export)], name
+@pytest.fixture
+def released(lab, same_fingerprint):
+    """The working folder as it was when the jobs in record format 2 had run. Gives those jobs."""
+    shutil.copytree(SAMPLE / "model", "model")
+    shutil.copytree(SECOND / "weights", "weights")
+    shutil.copytree(SECOND / "runs", "outputs")
+    shutil.copy(SECOND / "qa.jsonl", ".")
+    return {job.label: job for job in load_jobs([SECOND / "runs"])}
 
 
-def test_a_released_command_runs_by_its_old_module():
-    command = [sys.executable, "-m", "chunkreuse.experiment.cli", "--help"]
-    assert "--multirun" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def test_jobs_in_format_2_are_reported_and_rebuilt(released):
+    assert report.main(["outputs", "--out", "report"]) == 0
+    page = Path("report/index.html").read_text("utf-8")
+    for label, job in released.items():
+        assert label in page
+        assert type(rebuild(job.config)[2]) is QA
 
 
-def test_one_class_has_each_name_and_there_is_one_timer():
-    folders = Path(chunkreuse.__file__).parent, ROOT / "kernels", ROOT / "baselines"
-    sources = {file.read_text("utf-8"): file.name for folder in folders for file in folder.rglob("*.py")}
-    nodes = (node for source in sources for node in ast.walk(ast.parse(source)))
-    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    assert names["Request"] == 1 and [name for name, count in names.items() if count > 1] == []
-    assert [name for source, name in sources.items() if "perf_counter" in source] == ["clock.py"]
+def test_jobs_in_format_2_resume_and_their_shards_still_merge(lab, released):
+    for file in Path("outputs").glob("*/records.jsonl"):
+        if "shard-0" not in file.parent.name:
+            file.write_text(file.read_text().splitlines(keepends=True)[0])
+    for _ in range(2):  # the second launch finds the summaries that the first one rewrote
+        lab.run(*SHARDED, "resume=any")
+        lab.run(*TRAINED, "resume=any")
+    jobs = load_jobs(["outputs"])
+    assert len(jobs) == len(released) == 2
+    for new in jobs:
+        old = released[new.label]
+        assert new.id == old.id and new.finished and new.marks == ["mixed code"]
+        assert new.records[0] == old.records[0] and new.texts == old.texts
+        assert [r["kl"] for r in new.records] == pytest.approx([r["kl"] for r in old.records], abs=1e-4)
+
+
+def test_without_resume_any_a_released_job_runs_again(lab, released):
+    assert lab.call(*TRAINED) == 0 and "the code of chunkreuse changed" in lab.err
+    jobs = [job for job in load_jobs(["outputs"]) if job.label.startswith("sempic")]
+    assert sorted(job.superseded for job in jobs) == [False, True]
+
+
+def test_a_released_job_is_not_resumed_with_other_weights_or_options(lab, released):
+    lab.run(*SHARDED, "cost.read=0.5", "resume=any")
+    weights = Path("weights/sempic.safetensors")
+    weights.write_bytes(weights.read_bytes().replace(b"validation_kl", b"validation_KL"))
+    lab.run(*TRAINED, "resume=any")
+    assert len(load_jobs(["outputs"])) == 4
+
+
+@pytest.mark.usefixtures("same_fingerprint")
+@pytest.mark.parametrize("stored", [True, False], ids=["released KV", "KV written now"])
+@pytest.mark.parametrize(
+    ("name", "kind", "options"),
+    [
+        ("kv_packet", KVPacket, {"header": 2, "trailer": 1}),
+        ("sempic", SemPIC, {"rank": 2}),
+        ("cacherepair", CacheRepair, {"width": 64, "blocks": 1}),
+        ("distilled", Distilled, {}),
+    ],
+)
+def test_released_weights_give_the_same_logits(tmp_path, name, kind, options, stored):
+    method = kind(weights=str(SECOND / "weights" / f"{name}.safetensors"), encode_after="bos", **options)
+    assert method.weights_file.about["data"]["task"]["_target_"] in RENAMED.values()
+    if stored:
+        shutil.copytree(SECOND / "kv", tmp_path / "kv")
+    engine = Engine.from_pretrained(SAMPLE / "model", device="cpu", store=StoreConfig(path=tmp_path / "kv"))
+    if not stored:
+        engine.warm(Prompt([LEAD, A, B]), method)
+    result = engine.prefill(Prompt([LEAD, B, A, QUESTION]), method, keep=False)
+    with safe_open(SECOND / "logits.safetensors", "pt") as file:
+        assert result.usage.new == 5 and distance(result.logits, file.get_tensor(name)) < 1e-4
+
+
+def test_each_old_class_path_maps_to_a_class_of_that_name():
+    for old, new in RENAMED.items():
+        assert resolve_name(new).__name__ == old.rpartition(".")[2]

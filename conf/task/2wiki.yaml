@@ -1,5 +1,5 @@
 # 2WikiMultihopQA (Ho et al. 2020).
-_target_: chunkreuse.tasks.multihop.TwoWiki
+_target_: chunkreuse.tasks.retrieval.multihop.TwoWiki
 path: null  # read in place of the hub
 hub: framolfese/2WikiMultihopQA
 subset: null

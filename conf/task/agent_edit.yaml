@@ -1,5 +1,5 @@
 # Made-up agent conversations with one change each. Needs no data.
-_target_: chunkreuse.tasks.agent_edit.AgentEdit
+_target_: chunkreuse.tasks.agent.edit.AgentEdit
 limit: 19  # examples take the 19 kinds of change in turn
 seed: 0
 max_new_tokens: 8

@@ -1,5 +1,5 @@
 # Your own transcripts or captured requests, in OpenAI's or Anthropic's message form.
-_target_: chunkreuse.tasks.agent_trace.AgentTrace
+_target_: chunkreuse.tasks.agent.trace.AgentTrace
 path: null
 limit: null
 offset: 0  # conversations or captured requests to skip

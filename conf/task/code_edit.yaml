@@ -1,5 +1,5 @@
 # Complete a line after the code above it was edited: CrossCodeEval, RepoBench or a source folder.
-_target_: chunkreuse.tasks.code_edit.CodeEdit
+_target_: chunkreuse.tasks.code.edit.CodeEdit
 path: null  # records or a source folder, read in place of the hub
 hub: tianyang/repobench_python_v1.1
 subset: null

@@ -1,5 +1,5 @@
 # One made-up fact among passages on other subjects. Needs no data.
-_target_: chunkreuse.tasks.generated.Generated
+_target_: chunkreuse.tasks.synthetic.generated.Generated
 limit: 8
 offset: 0  # records to skip
 seed: 0

@@ -1,5 +1,5 @@
 # HotpotQA (Yang et al. 2018), distractor setting.
-_target_: chunkreuse.tasks.multihop.HotpotQA
+_target_: chunkreuse.tasks.retrieval.multihop.HotpotQA
 path: null  # read in place of the hub
 hub: hotpotqa/hotpot_qa
 subset: distractor

@@ -1,5 +1,5 @@
 # LongBench (Bai et al. 2023): its English question and summary sets.
-_target_: chunkreuse.tasks.longbench.LongBench
+_target_: chunkreuse.tasks.retrieval.longbench.LongBench
 path: null  # a set's JSONL file or the whole data.zip, read in place of the hub
 hub: zai-org/LongBench
 subset: 2wikimqa  # in the hub's archive; a record's dataset field comes first

@@ -1,5 +1,5 @@
 # MuSiQue (Trivedi et al. 2022).
-_target_: chunkreuse.tasks.multihop.MuSiQue
+_target_: chunkreuse.tasks.retrieval.multihop.MuSiQue
 path: null  # read in place of the hub
 hub: dgslibisey/MuSiQue
 subset: null

@@ -1,5 +1,5 @@
 # Natural Questions (Kwiatkowski et al. 2019), from the hub or in the files of Liu et al. 2023.
-_target_: chunkreuse.tasks.qa.NaturalQuestions
+_target_: chunkreuse.tasks.retrieval.qa.NaturalQuestions
 path: null  # read in place of the hub
 hub: florin-hf/nq_open_gold
 subset: null

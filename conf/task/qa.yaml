@@ -1,5 +1,5 @@
 # Your own questions and passages, in JSON, JSONL, CSV or Parquet.
-_target_: chunkreuse.tasks.qa.QA
+_target_: chunkreuse.tasks.retrieval.qa.QA
 path: null  # read in place of the hub
 hub: null
 subset: null

@@ -1,5 +1,5 @@
 # SAMSum (Gliwa et al. 2019), few-shot. Its licence is non-commercial.
-_target_: chunkreuse.tasks.samsum.SAMSum
+_target_: chunkreuse.tasks.retrieval.samsum.SAMSum
 path: null  # read in place of the hub
 hub: knkarthick/samsum
 subset: null

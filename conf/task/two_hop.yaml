@@ -1,5 +1,5 @@
 # A made-up question that needs two chunks. Needs no data.
-_target_: chunkreuse.tasks.generated.TwoHop
+_target_: chunkreuse.tasks.synthetic.generated.TwoHop
 limit: 8
 offset: 0  # records to skip
 seed: 0

@@ -1,5 +1,5 @@
 # XQuAD (Artetxe et al. 2020): the gold passage among distractors.
-_target_: chunkreuse.tasks.xquad.XQuAD
+_target_: chunkreuse.tasks.retrieval.xquad.XQuAD
 path: null  # read in place of the hub
 hub: google/xquad
 subset: xquad.en

@@ -80,7 +80,9 @@ def compose_sweep(app: Hydra, overrides: Sequence[str], multirun: bool) -> Sweep
     jobs, root = compose_jobs(app, overrides, multirun, "config")
     found: dict[Path, Composed] = {}
     for job in jobs:
-        found.setdefault(job.plan.folder, job)
+        first = found.setdefault(job.plan.folder, job)
+        if first.plan.made_by["source"] != job.plan.made_by["source"]:
+            raise InputError(f"{job.plan.title} is two jobs, with equal classes in two modules: rename one")
     return Sweep([job.plan for job in found.values()], [job.overrides for job in found.values()], root)
 
 

@@ -59,6 +59,11 @@ def trim(folder: Path, records: list[Record]) -> None:
         write_atomically(folder / name, b"".join(map(_encode, rows)))
 
 
+def as_stored(value: dict[str, Any]) -> dict[str, Any]:
+    """The value as it would be read back from a job's files."""
+    return json.loads(_encode(value))
+
+
 def _write(path: Path, mode: str, data: bytes) -> None:
     with path.open(mode) as file:
         file.write(data)

@@ -66,9 +66,10 @@ def run_job(plan: JobPlan, sweep: str) -> str | None:
 
 
 def _run(plan: JobPlan, sweep: str, engine: Engine, shared: Callable[[], bool]) -> None:
+    _require_unchanged_files(plan)
     summary = _describe(plan, sweep, engine)
     records = read_lines(plan.folder / RECORDS)
-    earlier = read_summary(plan.folder) if (plan.folder / SUMMARY).exists() else None
+    earlier = read_summary(plan.folder)
     if earlier:
         summary["run"] = earlier.get("run", summary["run"])
         if _lost_everything(records) and not earlier["finished"]:
@@ -170,7 +171,7 @@ def _records(
 def _describe(plan: JobPlan, sweep: str, engine: Engine) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        "job": plan.id,
+        "job": plan.resumption.id,
         "run": {"id": uuid.uuid4().hex[:16], "sweep": sweep},
         "made_by": plan.made_by
         | {
@@ -218,8 +219,16 @@ def _lost_everything(records: list[Record]) -> bool:
     return 0 < warmed == lost and all(record["new"] == record["prompt_tokens"] for record in records)
 
 
+def _require_unchanged_files(plan: JobPlan) -> None:
+    """A job may start long after its launch, and must not take its id from a file that it never read."""
+    now = plan.hash_files()
+    for option, then in plan.files.items():
+        if now.get(option) != then:
+            raise InputError(f"what {option} names has changed since the launch: run the command again")
+
+
 def _require_same(plan: JobPlan, earlier: dict[str, Any], now: dict[str, Any]) -> None:
-    """An equal config may still name a file that was edited since, or get another default dtype."""
+    """An equal config may still get other weights, other examples or another default dtype."""
     for section, key, what in (
         ("model", "fingerprint", "other weights or dtype"),
         ("task", "workload", "other examples"),

@@ -16,7 +16,7 @@ from chunkreuse.experiment.compose import Sweep
 from chunkreuse.experiment.devices import candidates
 from chunkreuse.experiment.job import one_line, run_job
 from chunkreuse.experiment.plan import Config, digest, make_plan
-from chunkreuse.experiment.records import SUMMARY, read_summary
+from chunkreuse.experiment.records import read_summary
 from chunkreuse.experiment.resume import Resumption
 
 
@@ -24,13 +24,13 @@ from chunkreuse.experiment.resume import Resumption
 class Worker:
     """What a launcher sends to another process. Plain data: a user's class cannot be imported there yet."""
 
-    jobs: list[tuple[Config, dict[str, Any], Resumption]]  # each one's config, labels and folder
+    jobs: list[tuple[Config, dict[str, Any], dict[str, str], Resumption]]  # config, labels, files and run
     sweep: str
 
     def __call__(self, _: DictConfig) -> str | None:
-        config, labels, resumption = self.jobs[HydraConfig.get().job.num]
+        config, labels, files, resumption = self.jobs[HydraConfig.get().job.num]
         plan = replace(make_plan(config), labels=labels)
-        vars(plan)["resumption"] = resumption  # the launch looks for its records there
+        vars(plan).update(files=files, resumption=resumption)  # as the launch found them
         return run_job(plan, self.sweep)
 
 
@@ -50,12 +50,12 @@ def launch(app: Hydra, sweep: Sweep) -> list[str | None]:
         spread = any(plan.model.device_map is not None for plan in plans)  # such a job may take every GPU
         devices = {device for plan in plans for device in candidates(plan.model.device)}
         launcher.n_jobs = 1 if spread else len(devices)
-    worker = Worker([(plan.config, plan.labels, plan.resumption) for plan in plans], name)
+    worker = Worker([(plan.config, plan.labels, plan.files, plan.resumption) for plan in plans], name)
     context = HydraContext(config_loader=app.config_loader, callbacks=Callbacks(sweep.root))
     plugin = Plugins.instance().instantiate_launcher(context, worker, sweep.root)
     try:
         return [result.return_value for result in plugin.launch(sweep.overrides, initial_job_idx=0)]
     except Exception as error:  # a worker was killed, or none could start: the folders know what finished
         cause = f"unfinished when the launcher stopped: {one_line(error)}"
-        summaries = [(plan.folder / SUMMARY).exists() and read_summary(plan.folder) for plan in plans]
+        summaries = [read_summary(plan.folder) for plan in plans]
         return [None if summary and summary["finished"] else cause for summary in summaries]

@@ -1,4 +1,4 @@
-"""From one resolved config to a checked job with a name. Loads no model and reads no data."""
+"""From one resolved config to a checked job with a name. Loads no model and makes no example."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from hydra.utils import get_object
 from chunkreuse import Method, StoreConfig
 from chunkreuse.engine.sampling import Sampling
 from chunkreuse.errors import InputError, require_choice, require_integer
-from chunkreuse.experiment.records import ADDED_KEYS, codec_label, sampling_label
+from chunkreuse.experiment.named_files import named_files
+from chunkreuse.experiment.records import codec_label, job_settings, made_by, sampling_label
+from chunkreuse.experiment.released import is_released_run
 from chunkreuse.experiment.resume import Resumption, resumption
 from chunkreuse.experiment.settings import ModelSettings, Shard, Timing, WandbSettings, require_text
-from chunkreuse.experiment.source import defining_files, source_hashes
+from chunkreuse.experiment.source import class_hashes, defining_files, source_hashes
 from chunkreuse.experiment.summary import flatten
 from chunkreuse.metrics.cost import Rates
 from chunkreuse.tasks.base import Example, Task
@@ -33,7 +35,6 @@ Config = dict[str, Any]
 TARGETS: dict[str, type] = {"method": Method, "task": Task, "store": StoreConfig}
 _SECTIONS = {"model": ModelSettings, "cost": Rates, "timing": Timing, "shard": Shard, "wandb": WandbSettings}
 _KEYS = (*TARGETS, *_SECTIONS, "output_dir", "reference_cache")
-_NO_EFFECT = ("output_dir", "reference_cache", "shard", "wandb", "batch_size", "resume")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,40 +63,57 @@ class JobPlan:
 
     @property
     def parts(self) -> list[object]:
-        """Those whose code may be the user's."""
-        task = self.task
-        return [self.method, task, *([task.inner] if isinstance(task, RequestStream) and task.source else [])]
+        """The objects whose code may be the user's."""
+        return [self.method, self.task]
 
     @cached_property
     def id(self) -> str:
-        settings = {key: value for key, value in self.config.items() if key not in _NO_EFFECT}
-        # Jobs from before a key existed keep their ids.
-        for section, added in ADDED_KEYS.items():
-            settings[section] = {k: v for k, v in settings[section].items() if (k, v) not in added.items()}
-        # So do greedy jobs, and two spellings of one sampling are one job.
-        settings.pop("sampling", None)
-        if self.sampling:
-            settings["sampling"] = self.sampling_options
-        if file := self.method.weights_file:  # the same path may hold other weights by now
-            settings["weights"] = file.sha256
-        files = defining_files(self.parts)
-        return digest([settings, {name: digest(file.read_bytes().hex()) for name, file in files.items()}])
+        """A hash of the config, its classes and the files that it names. No class's path is part of it."""
+        settings = job_settings(self.config, self.sampling_options)
+        classes = [type(part).__qualname__ for part in (self.method, self.task, self.store)]
+        return digest([settings, classes, class_hashes(self.parts), self.files, self._weights])
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """The hashes of what the method's and the task's options named at the launch."""
+        return self.hash_files()
+
+    def hash_files(self) -> dict[str, str]:
+        """Hash what the method's and the task's options name now."""
+        folders = [self.output_dir, self.reference_cache, self.store.path]
+        written = [Path(folder).expanduser().resolve() for folder in folders if folder]
+        # A built-in task reads few of a folder's files, and the hash of its workload covers those.
+        own_task = bool(defining_files([self.task]))
+        hashes = named_files("method", _options(self.config["method"]), written, folders=True)
+        return hashes | named_files("task", _options(self.config["task"]), written, folders=own_task)
 
     @cached_property
     def made_by(self) -> dict[str, Any]:
         modules = source_hashes(self.parts)
-        return {"source": digest(modules), "modules": modules}
+        return {"inputs": self.id, "files": self.files, "source": digest(modules), "modules": modules}
 
     @cached_property
     def resumption(self) -> Resumption:
-        known: dict[str, Any] = {
+        job: dict[str, Any] = {
             "job": self.id,
             "config": self.config,
             "made_by": self.made_by,
+            "sampling": self.sampling_options,
             **self.labels,
         }
-        known["sampling"] = self.sampling_options
-        return resumption(self.output_dir, self._stem, known, self.config.get("resume") == "any")
+
+        def is_same_job(summary: dict[str, Any]) -> bool:
+            if inputs := made_by(summary)["inputs"]:
+                return inputs == self.id
+            return is_released_run(summary, job, self._weights, defining_files(self.parts))
+
+        return resumption(self.output_dir, self._stem, job, is_same_job, self.config.get("resume") == "any")
+
+    @property
+    def _weights(self) -> str | None:
+        """The hash of a trained method's weights. No option names those that come with the package."""
+        file = self.method.weights_file
+        return file.sha256 if file else None
 
     @property
     def sampling_options(self) -> Config | None:
@@ -132,7 +150,7 @@ class JobPlan:
     @property
     def folder(self) -> Path:
         shard = f"_shard-{self.shard.index}-of-{self.shard.count}" if self.shard.count > 1 else ""
-        return self.output_dir / f"{self._stem}_{self.id}{self.resumption.suffix}{shard}"
+        return self.output_dir / f"{self.resumption.name}{shard}"
 
     @property
     def _stem(self) -> str:
@@ -177,7 +195,7 @@ def make_plan(
             config[key] = {
                 k: v for k, v in config[key].items() if k in accepted or f"{key}.{k}" not in optional
             }
-        if config[key]["_target_"] != defaults.get("_target_"):
+        if not _resolves_to(defaults.get("_target_"), target):
             # Another class, named in an override: the file's options that it lacks are not the user's.
             name = target.__name__
             inherited = {option for option in defaults if config[key].get(option) == defaults[option]}
@@ -205,6 +223,13 @@ def _locate(key: str, target: Any, base: type) -> type:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{key}._target_: {target} is not a subclass of {base.__name__}")
     return found
+
+
+def _resolves_to(path: str | None, target: type) -> bool:
+    try:
+        return isinstance(path, str) and get_object(path) is target
+    except (ImportError, ValueError):
+        return False
 
 
 def build(key: str, target: Callable[..., Any], options: Config) -> Any:

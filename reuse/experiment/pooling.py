@@ -84,7 +84,7 @@ def _draw(job: Job) -> tuple[Any, Any]:
 def _setting(job: Job) -> str:
     summary = _unseeded(job.summary, "")
     task, model = ADDED_KEYS["task"] | summary["config"]["task"], summary["model"]
-    task.pop("_target_", None)  # a class keeps its older paths
+    task.pop("_target_", None)  # a class may have several paths
     known = summary["task"]["name"], task, model["fingerprint"], model["dtype"], summary["sampling"]
     return json.dumps(known, sort_keys=True)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import json
+import lzma
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +14,7 @@ from typing import Any, TypeVar
 from chunkreuse.errors import InputError
 from chunkreuse.experiment.definitions import Record as Record
 from chunkreuse.experiment.definitions import apart, newest
+from chunkreuse.renamed import with_current_names
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -24,6 +27,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
     "store": {"codec": None},
     "task": {"history": "shuffled", "questions": None, "pattern": None},
 }
+_NO_EFFECT = ("output_dir", "reference_cache", "shard", "wandb", "batch_size", "resume")
 
 
 def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -33,32 +37,45 @@ def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
+def read_stored(path: Path) -> bytes | None:
+    """The contents of a job's file, or else of its `.xz` copy. None where there is neither."""
+    if path.exists():
+        return path.read_bytes()
+    compressed = path.with_name(f"{path.name}.xz")
+    if not compressed.exists():
+        return None
+    try:
+        return lzma.decompress(compressed.read_bytes())
+    except lzma.LZMAError as error:
+        raise InputError(f"{compressed}: cannot be decompressed ({error})") from None
+
+
 def read_lines(path: Path) -> list[Record]:
     """The objects of a JSON Lines file. A last line that a killed writer tore is left out."""
-    if not path.exists():
-        return []
     rows = []
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            try:
-                row = json.loads(line.decode("utf-8-sig"))
-            except ValueError as error:
-                if not line.endswith(b"\n"):
-                    break
-                raise InputError(f"{path}, line {number}: not valid JSON ({error})") from None
-            if not isinstance(row, dict) or not {"example_id", "index"} <= row.keys():
-                raise InputError(f"{path}, line {number}: a record needs example_id and index")
-            rows.append(row)
+    for number, line in enumerate(io.BytesIO(read_stored(path) or b""), 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line.decode("utf-8-sig"))
+        except ValueError as error:
+            if not line.endswith(b"\n"):
+                break
+            raise InputError(f"{path}, line {number}: not valid JSON ({error})") from None
+        if not isinstance(row, dict) or not {"example_id", "index"} <= row.keys():
+            raise InputError(f"{path}, line {number}: a record needs example_id and index")
+        rows.append(row)
     return rows
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """A job's summary, or None where the folder holds some other program's."""
+    """A job's summary, with today's class paths. None where the folder has none, or another program's."""
     path = folder / SUMMARY
+    data = read_stored(path)
+    if data is None:
+        return None
     try:
-        summary = json.loads(path.read_text(encoding="utf-8-sig"))
+        summary = json.loads(data.decode("utf-8-sig"), object_hook=with_current_names)
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON ({error})") from None
     if not isinstance(summary, dict) or not {"format_version", "job"} <= summary.keys():
@@ -72,7 +89,22 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 
 
 def made_by(summary: dict[str, Any]) -> dict[str, Any]:
-    return summary.get("made_by") or {"source": None, "modules": {}, "mixed": False, "launched": ""}
+    """What a job ran from, with empty values for whatever its release did not record."""
+    unknown = {"inputs": None, "files": {}, "source": None, "modules": {}, "mixed": False, "launched": ""}
+    return unknown | summary.get("made_by", {})
+
+
+def job_settings(config: dict[str, Any], sampling: dict[str, Any] | None) -> dict[str, Any]:
+    """The values of a config that can change a job's numbers, without the paths of its classes.
+
+    `sampling` takes the place of that section, so that two spellings of one sampling are one job.
+    """
+    settings = {key: value for key, value in config.items() if key not in _NO_EFFECT}
+    for section in "method", "task", "store", "model":
+        added = ADDED_KEYS.get(section, {}).items()
+        pairs = settings[section].items()
+        settings[section] = {k: v for k, v in pairs if k != "_target_" and (k, v) not in added}
+    return settings | {"sampling": sampling}
 
 
 def identity(summary: dict[str, Any]) -> str:
@@ -128,7 +160,7 @@ class Job:
 
     folders: tuple[Path, ...]  # one for each shard found
     summaries: tuple[dict[str, Any], ...]
-    superseded: bool = False  # it was run again later, with other code, among the folders that were loaded
+    superseded: bool = False  # a later run, among those that were loaded, had other code or files
     versions: tuple[tuple[str, int], ...] = ()  # of metrics: `records` then keeps older definitions apart
 
     @property
@@ -240,17 +272,19 @@ def load_jobs(folders: Iterable[str | Path]) -> list[Job]:
         for copies in runs.values()
         for shards in copies
     ]
-    latest = {identity(job.summary): made_by(job.summary)["source"] for job in sorted(jobs, key=_launched)}
-    return [
-        replace(job, superseded=latest[identity(job.summary)] != made_by(job.summary)["source"])
-        for job in jobs
-    ]
+    latest = {identity(job.summary): _code_and_files(job) for job in sorted(jobs, key=_launched)}
+    return [replace(job, superseded=latest[identity(job.summary)] != _code_and_files(job)) for job in jobs]
 
 
 def comparable(jobs: Sequence[Job]) -> list[Job]:
     """The jobs, with any metric whose definition is not the newest among them under another name."""
     versions = tuple(newest(record for job in jobs for record in job.records).items())
     return [replace(job, versions=versions) for job in jobs]
+
+
+def _code_and_files(job: Job) -> tuple[str | None, dict[str, str]]:
+    made = made_by(job.summary)
+    return made["source"], made["files"]
 
 
 def _launched(job: Job) -> str:
@@ -262,7 +296,7 @@ def _find(roots: Iterable[str | Path]) -> Iterator[tuple[Path, dict[str, Any]]]:
     for root in map(Path, roots):
         if not root.is_dir():
             raise InputError(f"{root} is not a folder")
-        for path in sorted(root.rglob(SUMMARY)):
-            if path.resolve() not in seen and (summary := read_summary(path.parent)):
-                seen.add(path.resolve())
-                yield path.parent, summary
+        for folder in sorted({path.parent for path in root.rglob(f"{SUMMARY}*")}):
+            if folder.resolve() not in seen and (summary := read_summary(folder)):
+                seen.add(folder.resolve())
+                yield folder, summary

@@ -2,49 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from chunkreuse.errors import InputError
-from chunkreuse.experiment.records import SUMMARY, identity, made_by, read_summary
+from chunkreuse.experiment.records import identity, made_by, read_summary
+
+Summary = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Resumption:
-    suffix: str  # of the folder's name. The first run of a job has none
+    """The run that a launch writes to."""
+
+    id: str  # the job's id when the run began, which all its shards share
+    name: str  # of its folder, without the shard
     source: str | None  # the hash of the code that began the run; None for a release that recorded none
     why: str = ""  # it starts again, where an earlier run is passed over
 
 
-def resumption(root: Path, stem: str, job: dict[str, Any], any_code: bool) -> Resumption:
-    """`job` is the summary that the launch will write, as far as it is known before the model loads."""
-    now, runs = made_by(job), sorted(_runs(root, stem), key=lambda run: made_by(run[1])["launched"])
-    same_job = [(suffix, made_by(summary)) for suffix, summary in runs if summary["job"] == job["job"]]
-    mixed = {suffix for suffix, then in same_job if then["modules"] != now["modules"] or then["mixed"]}
-    unchanged = [(suffix, then) for suffix, then in same_job if suffix not in mixed]
-    if usable := unchanged or (same_job if any_code else []):
-        return Resumption(usable[-1][0], usable[-1][1]["source"])
-    earlier = [made_by(summary) for _, summary in runs if identity(summary) == identity(job)]
-    earlier = [then for _, then in same_job] or [then for then in earlier if then["source"] != now["source"]]
-    suffix = f"_code-{now['source'][:8]}" if same_job else ""
-    while suffix in mixed:
-        suffix += "b"
-    return Resumption(suffix, now["source"], _why(earlier[-1], now) if earlier else "")
+def resumption(
+    root: Path, stem: str, job: Summary, is_same_job: Callable[[Summary], bool], any_code: bool
+) -> Resumption:
+    """Choose among the runs under `root` whose folders start with `stem`, or begin a new one.
+
+    `job` is the summary that the launch will write, as far as it is known before the model loads.
+    """
+    now = made_by(job)
+    runs = sorted(_runs(root, stem), key=lambda run: made_by(run[1])["launched"])
+    same_job = [(name, summary) for name, summary in runs if is_same_job(summary)]
+    other_code = {name for name, summary in same_job if not _made_only_by(summary, now["modules"])}
+    usable = [(name, summary) for name, summary in same_job if name not in other_code]
+    if any_code and not usable:
+        usable = same_job
+    if usable:
+        name, summary = usable[-1]
+        return Resumption(summary["job"], name, made_by(summary)["source"])
+
+    name = f"{stem}_{job['job']}"
+    if same_job:
+        name += f"_code-{now['source'][:8]}"
+    while name in other_code:
+        name += "b"
+    same_labels = [run for run in runs if identity(run[1]) == identity(job)]
+    why = ""
+    if earlier := same_job or same_labels:
+        why = _why(made_by(earlier[-1][1]), now)
+    return Resumption(job["job"], name, now["source"], why)
 
 
-def _runs(root: Path, stem: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for file in sorted(root.glob(f"{stem}_*/{SUMMARY}")):
+def _runs(root: Path, stem: str) -> Iterator[tuple[str, Summary]]:
+    for folder in sorted(root.glob(f"{stem}_*/")):
         with suppress(InputError):  # the job that owns a damaged folder will name the damage
-            if summary := read_summary(file.parent):
-                yield file.parent.name.partition(summary["job"])[2].partition("_shard-")[0], summary
+            if summary := read_summary(folder):
+                shard = summary["shard"]
+                yield folder.name.removesuffix(f"_shard-{shard['index']}-of-{shard['count']}"), summary
+
+
+def _made_only_by(summary: Summary, modules: dict[str, str]) -> bool:
+    then = made_by(summary)
+    return then["modules"] == modules and not then["mixed"]
 
 
 def _why(then: dict[str, Any], now: dict[str, Any]) -> str:
-    names = dict.fromkeys([*now["modules"], *then["modules"]]) if then["modules"] else ["chunkreuse"]
-    changed = [name for name in names if then["modules"].get(name) != now["modules"].get(name)]
-    return (
-        f"the code of {', '.join(changed)} changed since it ran" if changed else "it mixes versions of code"
-    )
+    if modules := _changed(then["modules"], now["modules"]):
+        return f"the code of {modules} changed since it ran"
+    if options := _changed(then["files"], now["files"]):
+        return f"what {options} names changed since it ran"
+    if then["mixed"]:
+        return "it mixes versions of code"
+    return ""
+
+
+def _changed(then: dict[str, str], now: dict[str, str]) -> str:
+    return ", ".join(name for name in now | then if then.get(name) != now.get(name))

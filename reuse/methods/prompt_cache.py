@@ -11,8 +11,8 @@ from chunkreuse.engine.request import Request
 from chunkreuse.errors import require_choice
 from chunkreuse.methods import answers
 from chunkreuse.methods.chunks import require_context
+from chunkreuse.pml.layout import Group, PlacedPrompt
 from chunkreuse.prompt import Prompt, Text, Tokens
-from chunkreuse.prompt.markup.layout import Group, PlacedPrompt
 from chunkreuse.store.index import Entry
 
 Name = tuple[Tokens | None, Tokens]  # for leading text, the text before it; and the span's own tokens

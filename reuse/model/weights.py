@@ -19,6 +19,7 @@ from torch import Tensor
 
 from chunkreuse.errors import InputError
 from chunkreuse.prompt import Prompt, Tokens
+from chunkreuse.renamed import with_current_names
 
 FORMAT_VERSION = 1
 ABOUT, SKETCH, PASSAGES, PARAMETER = "chunkreuse", "model", "passages", "parameters."
@@ -39,7 +40,7 @@ class Weights:
         try:
             data = path.read_bytes()
             with safe_open(path, "pt") as opened:
-                about = json.loads((opened.metadata() or {})[ABOUT])
+                about = json.loads((opened.metadata() or {})[ABOUT], object_hook=with_current_names)
         except OSError as error:
             raise InputError(f"cannot read the weights {path}: {error.strerror}") from None
         except (SafetensorError, KeyError, ValueError):

@@ -1,4 +1,4 @@
-"""Prompts: spans, chat messages and Prompt Cache's markup."""
+"""Prompts: spans and chat messages."""
 
 from chunkreuse.prompt.base import Prompt
 from chunkreuse.prompt.spans import Chunk, Span, Text

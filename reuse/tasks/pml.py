@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from chunkreuse.errors import InputError
-from chunkreuse.prompt.markup import Schema
-from chunkreuse.prompt.markup.elements import parse
-from chunkreuse.prompt.markup.imports import other_schema
-from chunkreuse.prompt.markup.layout import PlacedPrompt, check_scaffolds
+from chunkreuse.pml import Schema
+from chunkreuse.pml.elements import parse
+from chunkreuse.pml.imports import other_schema
+from chunkreuse.pml.layout import PlacedPrompt, check_scaffolds
 from chunkreuse.tasks.base import Example, Skipped, Task
 
 SUFFIXES = (".xml", ".pml")

@@ -53,15 +53,16 @@ class RequestStream(Task):
         require_choice("task.reorder", self.reorder, True, False)
         if self.rate is not None:
             require_positive("task.rate", self.rate)
-        usual = LOG_ANSWER_TOKENS if self._is_log else self.inner.max_new_tokens
+        usual = LOG_ANSWER_TOKENS if self.is_log else self.inner.max_new_tokens
         if self.max_new_tokens is None:
             object.__setattr__(self, "max_new_tokens", usual)
-        if self.limit is None and not self._is_log:
+        if self.limit is None and not self.is_log:
             object.__setattr__(self, "limit", DRAWN)
         super().__post_init__()
 
     @property
-    def _is_log(self) -> bool:
+    def is_log(self) -> bool:
+        """Whether the requests come from the user's own log, and are not drawn from a task."""
         return self.source is None and self.path is not None
 
     @cached_property
@@ -69,7 +70,7 @@ class RequestStream(Task):
         """The task that gives the requests, and scores the answers."""
         question = self.options.get("question_column", QuestionLog.question_column)
         target, options = (
-            _log(str(self.path), question) if self._is_log else _named(self.source or "generated")
+            _log(str(self.path), question) if self.is_log else _named(self.source or "generated")
         )
         given = {name: getattr(self, name) for name in ("path", "max_new_tokens", "max_tokens", "passages")}
         given |= {"chunk_tokens": self.chunk_tokens, "seed": self.seed}
@@ -95,12 +96,12 @@ class RequestStream(Task):
     def examples(self, tokenizer: Any, context: int) -> Iterator[Example | Skipped]:
         given, numbers = self.inner.examples(tokenizer, context), count()
         gaps, start, drawn = random.Random(f"{self.seed}/arrivals"), None, 0.0
-        for example in given if self._is_log else self._drawn(given):
+        for example in given if self.is_log else self._drawn(given):
             if isinstance(example, Skipped):
                 yield example
                 continue
             start = example.request.time if start is None else start
-            time = example.request.time - start if self._is_log and self._own_times else drawn
+            time = example.request.time - start if self.is_log and self._own_times else drawn
             cold = (number := next(numbers)) < self.cold_start
             yield Example(
                 id=f"{number}-{example.id}",

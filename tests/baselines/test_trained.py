@@ -15,9 +15,8 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from chunkreuse import Chunk, Engine, InputError, Prompt, StoreConfig, Text
 from chunkreuse.baselines import CacheRepair, KVPacket, Reposition, SemPIC
-from chunkreuse.conformance import check_method
+from chunkreuse.conformance import check_method, with_random_weights
 from chunkreuse.methods import Sample
-from chunkreuse.methods.conformance import with_random_weights
 from chunkreuse.methods.sample import Exchange
 from chunkreuse.model.stock import cache_keyword, cache_of
 

@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 from runs import lab, saved_model  # noqa: F401
 
 from chunkreuse import Engine
-from chunkreuse.experiment import engines, load_jobs
+from chunkreuse.experiment import engines
 from chunkreuse.experiment.compose import compose_sweep, session
 from chunkreuse.experiment.plan import make_plan
 
@@ -127,14 +127,6 @@ def test_a_users_file_with_a_built_in_name_is_refused(lab, no_model):
     Path("conf/method").mkdir(parents=True)
     Path("conf/method/prefix.yaml").write_text("_target_: toys.Mine\n")
     assert lab.call("method=prefix") == 2 and "give it another name" in lab.err
-
-
-def test_editing_a_users_method_makes_a_new_job(lab):
-    source = "from chunkreuse import Method\nclass Edited(Method):\n    pass\n"
-    for text in source, source, source + "# changed\n":
-        Path("edited.py").write_text(text)
-        lab.run("method._target_=edited.Edited", "task.limit=1")
-    assert len(load_jobs(["outputs"])) == 2
 
 
 def test_a_job_is_known_by_its_resolved_config(lab, no_model):

@@ -1,6 +1,7 @@
 """Resuming, failures, shards, launchers and the disk store."""
 
 # ruff: noqa: F811
+import lzma
 import signal
 import subprocess
 import sys
@@ -57,12 +58,13 @@ def test_two_launches_of_a_job_do_not_both_write(lab, measured):
     assert not (folder / "error.txt").exists()
 
 
-def test_edited_data_never_mixes_with_earlier_records(lab):
-    Path("data").write_text("one")
-    before = lab.one("task.path=data")
-    records = before.records
-    Path("data").write_text("two")
-    assert lab.call("task.path=data") == 1 and "other examples" in lab.err and "KL" not in lab.out
+def test_an_edited_folder_of_documents_never_mixes_with_earlier_records(lab):
+    task = "task=documents", "task.path=notes", "task.limit=1", "task.max_new_tokens=1"
+    Path("notes").mkdir()
+    Path("notes/ferry.txt").write_text("The ferry to Skerrow leaves Harlow Quay at noon on every Tuesday.")
+    records = lab.one(*task).records
+    Path("notes/ferry.txt").write_text("The ferry to Skerrow leaves Marsh Cross at nine on every Friday.")
+    assert lab.call(*task) == 1 and "other examples" in lab.err and "KL" not in lab.out
     assert load_jobs(["outputs"])[0].records == records
 
 
@@ -164,6 +166,28 @@ def test_a_job_after_precompute_writes_no_kv_and_claims_no_warm_up_cost(lab, met
 
 def test_precompute_needs_a_disk_tier(lab):
     assert lab.call(command=precompute.main) == 2 and "store=disk" in lab.err
+
+
+def test_compressed_records_load_and_resume(lab, measured):
+    whole = lab.one()
+    records = whole.records
+    texts = whole.texts
+    file = whole.folders[0] / "records.jsonl"
+    file.write_text(file.read_text().splitlines(keepends=True)[0])
+    for plain in list(file.parent.glob("*.json*")):
+        Path(f"{plain}.xz").write_bytes(lzma.compress(plain.read_bytes()))
+        plain.unlink()
+    (packed,) = load_jobs(["outputs"])
+    assert (packed.summary, packed.records, packed.texts) == (whole.summary, records[:1], texts)
+    measured.clear()
+    assert_same(lab.one().records, records)
+    assert measured == ["toy-1", "toy-2"]
+
+
+def test_a_compressed_file_that_is_cut_short_is_named(tmp_path):
+    (tmp_path / "records.jsonl.xz").write_bytes(lzma.compress(b'{"example_id": "a", "index": 0}\n')[:-20])
+    with pytest.raises(InputError, match=r"records\.jsonl\.xz: cannot be decompressed"):
+        read_lines(tmp_path / "records.jsonl")
 
 
 def test_damage_inside_a_records_file_is_named(tmp_path):

@@ -12,7 +12,7 @@ from runs import assert_same, lab, saved_model  # noqa: F401
 from tiny import CHATML, save_tiny, tiny_tokenizer
 
 from chunkreuse.cli import precompute, report
-from chunkreuse.experiment import load_jobs, source
+from chunkreuse.experiment import load_jobs
 from chunkreuse.experiment.summary import summarize
 from chunkreuse.report.comparison import load_comparisons
 from chunkreuse.report.tables import summary_tables
@@ -118,7 +118,7 @@ def test_an_upgrade_runs_again_and_a_record_names_what_made_it(lab, monkeypatch)
         made["source"] == first.records[0]["source"]
         and first.summary["model"]["template_date"] == "2024-07-26"
     )
-    monkeypatch.setattr(source, "_package_hash", lambda: "newer")
+    monkeypatch.setattr("chunkreuse.experiment.plan.source_hashes", lambda parts: {"chunkreuse": "newer"})
     assert lab.call(*task) == 0 and "the code of chunkreuse changed" in lab.err
     assert [job.superseded for job in load_jobs(["outputs"])] == [True, False]
 

@@ -22,8 +22,8 @@ from chunkreuse.baselines import (
     Random,
     Reposition,
 )
+from chunkreuse.conformance import check_method
 from chunkreuse.methods import PIE, CacheBlend, Encoding, Hit, Plan, Prefix, PromptCache, Repair, Selector
-from chunkreuse.methods.conformance import check_method
 
 SOUND = [
     Prefix(block=4, lifetime=60),

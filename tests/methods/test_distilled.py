@@ -19,9 +19,8 @@ from transformers import DynamicCache
 
 from chunkreuse import Chunk, Engine, InputError, Prompt, Text
 from chunkreuse.baselines import Reposition
-from chunkreuse.conformance import check_method
+from chunkreuse.conformance import check_method, with_random_weights
 from chunkreuse.methods import Distilled, Sample
-from chunkreuse.methods.conformance import with_random_weights
 from chunkreuse.methods.distilled.layout import Stretches
 from chunkreuse.methods.distilled.loss import Rehearsal
 from chunkreuse.methods.distilled.risk import MEMORY, RIDGE, SIGNS, Risk

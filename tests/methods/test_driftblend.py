@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from transformers import DynamicCache
 
 from chunkreuse import Chunk, Engine, InputError, Prompt, Text
+from chunkreuse.conformance import check_method
 from chunkreuse.engine.background import BACKGROUND
 from chunkreuse.methods import PIE, DriftBlend
-from chunkreuse.methods.conformance import check_method
 from chunkreuse.methods.driftblend import regression
 
 HISTORY = Prompt([Text(LEAD), Chunk(A), Chunk(B), Chunk(C)])

@@ -7,7 +7,7 @@ from tiny import BOS, tiny_model, tiny_tokenizer
 from chunkreuse import Engine
 from chunkreuse.baselines import Full
 from chunkreuse.methods import PIE, CacheBlend, Prefix, PromptCache
-from chunkreuse.prompt.markup import Schema
+from chunkreuse.pml import Schema
 
 TOKENIZER = tiny_tokenizer()
 WORKED = (

@@ -16,12 +16,12 @@ from tiny import tiny_model, tiny_tokenizer
 
 from chunkreuse import Engine, InputError, Prompt, Text, baselines
 from chunkreuse.baselines import A3, APE, EPIC, Oracle, ProphetKV, Random, Reposition
+from chunkreuse.conformance import with_random_weights
 from chunkreuse.engine.inspect import kv_deviation
 from chunkreuse.engine.slots import Slots
 from chunkreuse.experiment import engines
 from chunkreuse.experiment.reference import Query, references
 from chunkreuse.methods import PIE, CacheBlend, DriftBlend, Prefix, PromptCache
-from chunkreuse.methods.conformance import with_random_weights
 from chunkreuse.methods.trainable import Trainable
 from chunkreuse.model.stock import cache_keyword
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import CHATML, EOS, tiny_tokenizer
 
 from chunkreuse import Chunk, InputError, Text
-from chunkreuse.prompt.markup import Schema
+from chunkreuse.pml import Schema
 
 TOKENIZER = tiny_tokenizer()
 DEFAULT_SYSTEM = (

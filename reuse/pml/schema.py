@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from chunkreuse.errors import InputError
+from chunkreuse.pml.elements import Element, parse
+from chunkreuse.pml.imports import Imports
+from chunkreuse.pml.layout import PlacedPrompt, SchemaLayout
+from chunkreuse.pml.tree import Piece, TreeReader
 from chunkreuse.prompt import Chunk, Prompt, Span, Text, Tokens, encode_text
 from chunkreuse.prompt.chat import ChatTemplate, Part
-from chunkreuse.prompt.markup.elements import Element, parse
-from chunkreuse.prompt.markup.imports import Imports
-from chunkreuse.prompt.markup.layout import PlacedPrompt, SchemaLayout
-from chunkreuse.prompt.markup.tree import Piece, TreeReader
 
 
 class Schema:

@@ -7,8 +7,8 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from chunkreuse.pml.elements import ROLES, Element
 from chunkreuse.prompt import Tokens, encode_text
-from chunkreuse.prompt.markup.elements import ROLES, Element
 
 MAX_TOKENS = 2**21
 _NAME = re.compile(r"[^\W\d][\w.-]*")

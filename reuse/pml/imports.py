@@ -5,9 +5,9 @@ from __future__ import annotations
 from difflib import get_close_matches
 from typing import Any
 
+from chunkreuse.pml.elements import ROLES, Element
+from chunkreuse.pml.tree import Module, Piece, Union, check_role
 from chunkreuse.prompt import encode_text
-from chunkreuse.prompt.markup.elements import ROLES, Element
-from chunkreuse.prompt.markup.tree import Module, Piece, Union, check_role
 
 
 class Imports:

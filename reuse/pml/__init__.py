@@ -1,5 +1,5 @@
 """Prompt Cache's markup: a schema of modules, and prompts that import them."""
 
-from chunkreuse.prompt.markup.schema import Schema
+from chunkreuse.pml.schema import Schema
 
 __all__ = ["Schema"]

@@ -9,8 +9,8 @@ from functools import cached_property
 from itertools import accumulate, chain
 
 from chunkreuse.errors import InputError
+from chunkreuse.pml.tree import Module, Piece, Union
 from chunkreuse.prompt import Prompt, Tokens
-from chunkreuse.prompt.markup.tree import Module, Piece, Union
 
 
 class Group:

@@ -36,11 +36,12 @@ run() { chunkreuse -m store.device_gib=4 wandb.mode=disabled reference_cache=ref
 untimed() { OMP_NUM_THREADS=1 run timing.repeats=0 "$@"; }
 hotpotqa=(task=hotpotqa task.path=data/hotpotqa.json task.offset=50) # DriftBlend was tuned on the first 50
 
-# texts.jsonl stays behind: it holds the data sets' text.
+# Copies a group's records, and compresses them. texts.jsonl stays behind: it holds the data sets' text.
 keep() {
     for group; do
         rm -rf "$paper/records/$group"
         (cd runs && find "$group" \( -name '*.json' -o -name records.jsonl \) -exec cp --parents -t "$paper/records" {} +)
+        find "$paper/records/$group" \( -name summary.json -o -name records.jsonl \) -exec xz {} +
     done
 }
 

@@ -16,13 +16,13 @@ from tiny import tiny_model, tiny_tokenizer
 
 from chunkreuse import Engine, InputError, Prompt, Text, baselines
 from chunkreuse.baselines import A3, APE, EPIC, Oracle, ProphetKV, Random, Reposition
+from chunkreuse.conformance import with_random_weights
 from chunkreuse.engine.hooks.request import kv_of
 from chunkreuse.engine.inspect import kv_deviation
 from chunkreuse.engine.kv.slots import Slots
 from chunkreuse.experiment import engines
 from chunkreuse.experiment.reference import Query, references
 from chunkreuse.methods import PIE, CacheBlend, DriftBlend, Prefix, PromptCache
-from chunkreuse.methods.conformance import with_random_weights
 from chunkreuse.methods.trainable import Trainable
 from chunkreuse.model.reference import cache_keyword
 

@@ -71,7 +71,7 @@ class Stack:
         """The logits of the last `logits` rows, of which there may be none. `tokens` may be embeddings."""
         model = self.model if logits else self._headless
         inputs = {"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None]}
-        with self._driving(driver):
+        with self.driving(driver):
             output = model(**inputs, position_ids=positions[None], use_cache=False, logits_to_keep=logits)
         self.hooks.check()
         return output.logits[0, -logits:].to(tokens.device, torch.float32)
@@ -79,12 +79,13 @@ class Stack:
     def project(self, index: int, hidden: Tensor, inputs: dict) -> tuple[Tensor, Tensor, Tensor]:
         """A layer's queries, keys and values, with none of the work that follows them."""
         projection = _Projection(index)
-        with self._driving(projection):
+        with self.driving(projection):
             self._projectors[index].forward(hidden, **inputs)
         return projection.made
 
     @contextmanager
-    def _driving(self, driver: Driver) -> Iterator[None]:
+    def driving(self, driver: Driver) -> Iterator[None]:
+        """Send attention to `driver`. A layer that runs outside `run`, as in a backward pass, needs this."""
         outer, self._driver = self._driver, driver
         try:
             yield

@@ -15,3 +15,4 @@ train:
   validate_every: 100
   checkpoint_every: 10  # steps; after a kill, the same command goes on to the same parameters
   mixed_precision: null  # bf16 or fp16
+  recompute: null  # run each layer again in the backward pass, to save memory; null is true on a GPU, false on a CPU

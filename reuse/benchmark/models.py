@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
 from chunkreuse import Engine, StoreConfig
 from chunkreuse.errors import require_choice
@@ -31,6 +31,14 @@ _LLAMA_3_ROPE = {
 }
 
 
+def random_config(name: str) -> PretrainedConfig:
+    require_choice("a random model", name, *RANDOM)
+    sizes = dict(zip(_FIELDS, RANDOM[name], strict=True))
+    return AutoConfig.for_model(
+        "llama", max_position_embeddings=131072, rope_parameters=dict(_LLAMA_3_ROPE), **sizes
+    )
+
+
 def load_engine(
     name: str, dtype: str | None, device: str | None, store: StoreConfig, kernels: str = "auto"
 ) -> Engine:
@@ -39,11 +47,7 @@ def load_engine(
     require_choice("the device", device, "cpu", *(["cuda", *gpus] if gpus else []))
     dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
     if name.startswith("random:"):
-        require_choice("a random model", name, *RANDOM)
-        sizes = dict(zip(_FIELDS, RANDOM[name], strict=True))
-        config = AutoConfig.for_model(
-            "llama", max_position_embeddings=131072, rope_parameters=dict(_LLAMA_3_ROPE), **sizes
-        )
+        config = random_config(name)
         torch.manual_seed(0)
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from chunkreuse.model.frozen import Correct, Frozen, Look, Output
+from chunkreuse.model.frozen import Frozen, Output
+from chunkreuse.model.frozen_attention import Look
+from chunkreuse.model.frozen_pass import Correct
 from chunkreuse.prompt import Prompt, Tokens
 
 

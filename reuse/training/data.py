@@ -25,10 +25,17 @@ FEWEST_CHUNKS = 2  # under `context_tokens`: one chunk alone has no other to lea
 
 
 class Data:
-    """The first examples validate. Their chunks are taken out of all the others, which train."""
+    """The samples of one run. It keeps no reference to the engine, whose memory training needs.
 
-    def __init__(self, run: TrainingRun, engine: Engine, model: Frozen) -> None:
-        self._run, self._engine, self._model, count = run, engine, model, run.settings.validation
+    The first examples validate. Their chunks are taken out of all the others, which train.
+    """
+
+    def __init__(self, run: TrainingRun, engine: Engine, model: Frozen, samples: int) -> None:
+        self._run = run
+        self._model = model
+        self._tokenizer = engine.tokenizer
+        self._end_tokens = engine.end_tokens
+        count = run.settings.validation
         prompts = [each.request for each in examples(run.plan.task, engine.tokenizer, engine.context)]
         if not (prompts := [prompt for prompt in prompts if prompt.chunks()]):
             raise InputError("no example of this task has a chunk, so there is nothing to train on")
@@ -45,16 +52,23 @@ class Data:
                 "lower it, or give more data"
             )
         self._turn = frame(engine.tokenizer, SYSTEM)[1] + encode_text(engine.tokenizer, SHORT_ANSWER.lead)
-
-    def chunks(self, samples: int) -> set[Tokens]:
-        """Those of the first `samples`."""
-        return {tokens for number in range(samples) for _, tokens in self._drawn(number)[0].chunks()}
+        self.chunks: set[Tokens] = set()  # all that the run trains on
+        self._contexts: list[Tokens] = []  # what each sample's chunks are encoded after
+        distinct: dict[Tokens, Tokens] = {}  # so that equal contexts share their memory
+        for number in range(samples):
+            prompt, _ = self._drawn(number)
+            self.chunks.update(tokens for _, tokens in prompt.chunks())
+            context = self._context(engine, prompt)
+            self._contexts.append(distinct.setdefault(context, context))
 
     def sample(self, number: int) -> Sample:
-        (prompt, question), runtime = self._drawn(number), self._engine.runtime
-        after = self._run.method.context(prompt, Cache(runtime, History(False), Lease(runtime.store), prompt))
+        prompt, question = self._drawn(number)
         queries = [Exchange(question), *self._cloze(prompt, self._random(number, "cloze"))]
-        return Sample(self._model, prompt, after, queries, self._ends)
+        return Sample(self._model, prompt, self._contexts[number], queries, self._ends)
+
+    def _context(self, engine: Engine, prompt: Prompt) -> Tokens:
+        runtime = engine.runtime
+        return self._run.method.context(prompt, Cache(runtime, History(False), Lease(runtime.store), prompt))
 
     def _drawn(self, number: int) -> tuple[Prompt, Tokens]:
         """A prompt up to its last chunk, and the question after it."""
@@ -74,15 +88,16 @@ class Data:
         return chunks[: max(fitting, FEWEST_CHUNKS)]
 
     def _cloze(self, prompt: Prompt, rng: random.Random) -> Iterator[Exchange]:
-        tokenizer = self._engine.tokenizer
+        tokenizer = self._tokenizer
         for _, tokens in rng.choices(prompt.chunks(), k=self._run.settings.cloze):
             if made := cloze(tokenizer.decode(tokens), rng):
                 question = encode_text(tokenizer, SHORT_ANSWER.ask.format(made[0]))
                 yield Exchange(question + self._turn, encode_text(tokenizer, made[1]))
 
     def _ends(self, answer: Tokens) -> bool:
-        task, text = self._run.plan.task, self._engine.tokenizer.decode(answer).lstrip()
-        ended = answer[-1] in self._engine.end_tokens or len(answer) >= task.max_new_tokens
+        task = self._run.plan.task
+        text = self._tokenizer.decode(answer).lstrip()
+        ended = answer[-1] in self._end_tokens or len(answer) >= task.max_new_tokens
         return ended or any(stop in text for stop in task.stop)
 
     def _random(self, number: int, purpose: str) -> random.Random:

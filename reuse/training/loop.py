@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 from collections.abc import Callable
@@ -40,7 +41,7 @@ PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 WARM_UP = 0.05  # of the steps. Then the rate falls in a straight line to zero
 # KL has a heavy tail and no natural scale, so a gradient is clipped by the size of those before it.
 CLIP, MEMORY = 2.0, 0.9
-_NO_EFFECT = ("validate_every", "checkpoint_every")
+_NO_EFFECT = ("validate_every", "checkpoint_every", "recompute")
 
 
 def train(run: TrainingRun, report: Callable[[str], None]) -> Path:
@@ -56,6 +57,20 @@ def train(run: TrainingRun, report: Callable[[str], None]) -> Path:
             stack.enter_context(files.locked(run.plan.output_dir))
         _Trainer(run, accelerator, report if accelerator.is_main_process else lambda line: None).run()
     return run.plan.output_dir / WEIGHTS
+
+
+def _load_engine(run: TrainingRun, accelerator: Accelerator) -> Engine:
+    model = run.plan.model
+    device = model.device if model.device and accelerator.num_processes == 1 else str(accelerator.device)
+    return Engine.from_pretrained(
+        model.name, model.dtype, device, model.revision, run.plan.store, model.kernels
+    )
+
+
+def _free_engines() -> None:
+    """Give back the pools and graphs of engines that were dropped. An engine has reference cycles."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _groups(method: Trainable, learned: nn.Module) -> list[dict[str, Any]]:
@@ -87,20 +102,26 @@ class _Loss(nn.Module):
 
 class _Trainer:
     def __init__(self, run: TrainingRun, accelerator: Accelerator, report: Callable[[str], None]) -> None:
-        self._run, self._accelerator, self._report = run, accelerator, report
-        model, settings = run.plan.model, run.settings
-        device = model.device if model.device and accelerator.num_processes == 1 else str(accelerator.device)
-        self._engine = engine = Engine.from_pretrained(
-            model.name, model.dtype, device, model.revision, run.plan.store, model.kernels
-        )
-        frozen = Frozen(engine.model, engine.runtime.architecture, PRECISIONS[settings.mixed_precision])
-        self._data = Data(run, engine, frozen)
+        self._run = run
+        self._accelerator = accelerator
+        self._report = report
+        settings = run.settings
+        engine = _load_engine(run, accelerator)
+        self._model = engine.model
+        self._device = engine.device
+        self._fingerprint = engine.fingerprint
+        self._hardware = hardware_of(engine)
+        precision = PRECISIONS[settings.mixed_precision]
+        recompute = settings.recomputes_on(engine.device.type)
+        frozen = Frozen(engine.model, engine.runtime.architecture, precision, recompute)
         self._batch = settings.batch_size * accelerator.num_processes
-        self._chunks = self._data.chunks(settings.steps * self._batch)
+        self._data = Data(run, engine, frozen, settings.steps * self._batch)
         mine = self._data.validation[accelerator.process_index :: accelerator.num_processes]
-        self._validation = Validation(run, engine, mine)
+        self._validation = Validation(run, engine.model, engine.tokenizer, mine)
+        del engine
+        _free_engines()
         torch.manual_seed(settings.seed)
-        self._learned = run.method.parameters(frozen).to(engine.device)
+        self._learned = run.method.parameters(frozen).to(self._device)
         optimizer = torch.optim.AdamW(_groups(run.method, self._learned), run.lr, (0.9, 0.99), weight_decay=0)
         self._saved = Checkpoint.open(run.plan.output_dir, self._identity())
         self._parts: dict[str, Any] = {"learned": self._learned, "optimizer": optimizer}
@@ -147,7 +168,8 @@ class _Trainer:
 
     def _step(self) -> float:
         saved, accelerator, settings = self._saved, self._accelerator, self._run.settings
-        started, losses = now_ms(self._engine.device), []
+        started = now_ms(self._device)
+        losses = []
         rise = (saved.step + 1) / max(WARM_UP * settings.steps, 1)
         for group in self._optimizer.param_groups:
             group["lr"] = self._run.lr * group["factor"] * min(rise, 1 - saved.step / settings.steps)
@@ -169,10 +191,8 @@ class _Trainer:
             )
         self._optimizer.step()
         self._optimizer.zero_grad()
-        saved.step, saved.seconds = (
-            saved.step + 1,
-            saved.seconds + (now_ms(self._engine.device) - started) / 1e3,
-        )
+        saved.step += 1
+        saved.seconds += (now_ms(self._device) - started) / 1e3
         return mean
 
     def _clip(self, group: dict[str, Any]) -> float:
@@ -185,13 +205,14 @@ class _Trainer:
 
     def _validate(self) -> dict[str, float]:
         kl = fmean(gather_object(self._validation(self._weights())))
+        _free_engines()
         self._report(
             f"step {self._saved.step}: KL {kl:.4g} on {len(self._data.validation)} validation examples"
         )
         return {"validation/kl": kl}
 
     def _weights(self) -> bytes:
-        return weights.encode(self._learned.state_dict(), self._about(), self._engine.model, self._chunks)
+        return weights.encode(self._learned.state_dict(), self._about(), self._model, self._data.chunks)
 
     def _about(self) -> dict[str, Any]:
         plan, saved = self._run.plan, self._saved
@@ -205,12 +226,12 @@ class _Trainer:
             "method": self._run.method.described,
             "model": {
                 "name": plan.model.name,
-                **origin(self._engine.model, plan.model.name, plan.model.revision),
+                **origin(self._model, plan.model.name, plan.model.revision),
             },
-            "data": {"task": task, "examples": len(self._data.training), "passages": len(self._chunks)},
+            "data": {"task": task, "examples": len(self._data.training), "passages": len(self._data.chunks)},
             "training": asdict(self._run.settings)
             | {"lr": self._run.lr, "samples": saved.step * self._batch, "seconds": round(saved.seconds, 1)}
-            | {"hardware": hardware_of(self._engine), "validation_kl": curve},
+            | {"hardware": self._hardware, "validation_kl": curve},
         }
 
     def _identity(self) -> dict[str, str]:
@@ -223,7 +244,7 @@ class _Trainer:
         }
         return {
             "method options or code": digest([self._run.plan.config["method"], users]),
-            "model weights or dtype": self._engine.fingerprint,
+            "model weights or dtype": self._fingerprint,
             "train settings": digest([settings, self._run.lr, self._batch]),
             "examples": digest([prompts, self._run.plan.task.max_new_tokens]),
         }

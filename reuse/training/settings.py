@@ -21,6 +21,7 @@ class Settings:
     validate_every: int
     checkpoint_every: int
     mixed_precision: str | None
+    recompute: bool | None
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size", "validation", "validate_every", "checkpoint_every"):
@@ -32,6 +33,14 @@ class Settings:
         if self.context_tokens is not None:
             require_integer("train.context_tokens", self.context_tokens, 1)
         require_choice("train.mixed_precision", self.mixed_precision, None, "bf16", "fp16")
+        if not isinstance(self.recompute, bool | None):
+            raise InputError(f"train.recompute must be true, false or null, not {self.recompute!r}")
+
+    def recomputes_on(self, device_type: str) -> bool:
+        """Whether layers run again in the backward pass. By default they do everywhere but on a CPU."""
+        if self.recompute is None:
+            return device_type != "cpu"
+        return self.recompute
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -15,29 +16,33 @@ from chunkreuse.training.settings import TrainingRun
 
 
 class Validation:
-    def __init__(self, run: TrainingRun, engine: Engine, prompts: Sequence[Prompt]) -> None:
-        self._run, self._engine, self._prompts = run, engine, prompts
+    """Each call serves the prompts on a new engine, so that no pool of KV is held between calls."""
+
+    def __init__(self, run: TrainingRun, model: Any, tokenizer: Any, prompts: Sequence[Prompt]) -> None:
+        self._run = run
+        self._model = model
+        self._tokenizer = tokenizer
+        self._prompts = prompts
         self._references: dict[Prompt, tuple[list[int], Tensor]] = {}
 
     def __call__(self, weights: bytes) -> list[float]:
-        """For each prompt, given a weights file's content."""
+        """The KL of each prompt, given the content of a weights file."""
+        plan = self._run.plan
+        engine = Engine(self._model, self._tokenizer, plan.store, plan.model.kernels)
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "weights.safetensors")).write_bytes(weights)
+            path = Path(folder, "weights.safetensors")
+            path.write_bytes(weights)
             method = replace(self._run.method, weights=str(path))
-            found = [self._kl(prompt, method) for prompt in self._prompts]
-        self._engine.runtime.learned.clear()
-        self._engine.store.clear()
-        return found
+            return [self._kl(engine, prompt, method) for prompt in self._prompts]
 
-    def _kl(self, prompt: Prompt, method: Method) -> float:
-        engine, task = self._engine, self._run.plan.task
+    def _kl(self, engine: Engine, prompt: Prompt, method: Method) -> float:
         if prompt not in self._references:
+            task = self._run.plan.task
             full = engine.prefill(prompt, Method(), keep=False)
             answer = engine.decode(full, task.max_new_tokens, task.stop).tokens
             self._references[prompt] = answer, engine.force(full, answer).cpu()
         answer, reference = self._references[prompt]
         engine.reset()
         engine.warm(prompt, method)
-        return divergence(reference, engine.force(engine.prefill(prompt, method, keep=False), answer).cpu())[
-            "kl"
-        ]
+        result = engine.prefill(prompt, method, keep=False)
+        return divergence(reference, engine.force(result, answer).cpu())["kl"]

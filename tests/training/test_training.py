@@ -5,18 +5,21 @@
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
+import toys
 from runs import lab, saved_model  # noqa: F401
 from tiny import random_ids, save_tiny
 from wandb_log import read_log
 
 from chunkreuse import Chunk, Prompt
 from chunkreuse.cli import report, train
-from chunkreuse.model import weights
+from chunkreuse.model import frozen_pass, weights
 from chunkreuse.model.weights import Weights
+from chunkreuse.store.pool import Pool
 
 QUICK = {"task.limit": 40, "train.steps": 8, "train.validation": 2, "train.cloze": 0, "output_dir": "run"}
 OWN = "method=own"
@@ -152,6 +155,38 @@ def test_mixed_precision_trains_nearly_the_same(lab):
     assert 0 < distance(mixed, full) < 0.5
 
 
+def test_no_pool_of_kv_is_alive_during_a_step(lab, monkeypatch):
+    pools = []
+    alive = []
+
+    def make_pool(pool, *args, real=Pool.__init__):
+        real(pool, *args)
+        pools.append(weakref.ref(pool.kv))
+
+    def loss(method, learned, sample, real=toys.Shifted.loss):
+        alive.append(sum(pool() is not None for pool in pools))
+        return real(method, learned, sample)
+
+    monkeypatch.setattr(Pool, "__init__", make_pool)
+    monkeypatch.setattr(toys.Shifted, "loss", loss)
+    trained(lab, OWN, "train.steps=4", "train.validate_every=2")
+    assert pools and alive == [0, 0, 0, 0]
+
+
+def test_recomputation_runs_when_asked_and_trains_the_same_weights(lab, monkeypatch):
+    layers = []
+
+    def checkpoint(layer, *args, real=frozen_pass.checkpoint, **options):
+        layers.append(type(layer))
+        return real(layer, *args, **options)
+
+    monkeypatch.setattr(frozen_pass, "checkpoint", checkpoint)
+    plain = trained(lab, OWN)
+    assert not layers
+    recomputed = trained(lab, OWN, "train.recompute=true", "output_dir=recomputed")
+    assert layers and distance(recomputed, plain) < 1e-3
+
+
 def test_a_folder_of_documents_is_enough(lab):
     Path("notes/deep").mkdir(parents=True)
     for number in range(40):
@@ -174,6 +209,7 @@ def test_a_folder_of_documents_is_enough(lab):
         (["method=cacheblend"], "cacheblend has nothing to train"),
         ([OWN, "train.stepz=3"], "did you mean train.steps?"),
         ([OWN, "train.steps=0"], "train.steps must be a whole number"),
+        ([OWN, "train.recompute=often"], "train.recompute must be true, false or null"),
         ([OWN, "train.validation=40"], "leaves no passage to train on"),
         ([OWN, "method.weights=old"], "takes no method.weights"),
         (["-m", OWN, "train.lr=0.1,0.2"], "an output_dir of its own"),

@@ -14,6 +14,7 @@ from chunkreuse.benchmark import tables, throughput
 from chunkreuse.benchmark.batches import batch_row
 from chunkreuse.benchmark.cases import Shape, build_cases
 from chunkreuse.benchmark.controller import Controller
+from chunkreuse.benchmark.llamacpp import llamacpp_report
 from chunkreuse.benchmark.models import load_engine
 from chunkreuse.benchmark.scaling import length_rows, library_rows
 from chunkreuse.benchmark.speed import decode_row, prefill_rows
@@ -63,11 +64,16 @@ def _requests(engine: Engine, args: Namespace) -> list[Prompt]:
 
 def _prefill(engine: Engine, args: Namespace) -> Row:
     rows = []
-    for request in _requests(engine, args):
+    requests = _requests(engine, args)
+    for request in requests:
         measured = prefill_rows(engine, request, build_cases(request, args.cases, args.ratio), args.repeats)
         tables.show_prefill(measured)
         rows += measured
-    return {"prefill": rows}
+    if args.no_llamacpp:
+        return {"prefill": rows}
+    peer = llamacpp_report(engine, requests, args.gguf, args.new_tokens, args.repeats)
+    tables.show_llamacpp(peer)
+    return {"prefill": rows, "llamacpp": peer}
 
 
 def _decode(engine: Engine, args: Namespace) -> Row:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -100,25 +100,31 @@ def stock_generate(engine: Engine, prompts: Sequence[Sequence[int]], new_tokens:
     return clock.times[1:]
 
 
-def decode_row(engine: Engine, request: Prompt, new_tokens: int, repeats: int) -> Row:
-    """Milliseconds for each greedy token after the first, which belongs to the prefill."""
+def decoding_timer(engine: Engine, request: Prompt, new_tokens: int) -> Callable[[], float]:
+    """A timer of each greedy token after the first, which belongs to the prefill. No end token stops it."""
     if len(request.ids) + new_tokens > engine.context:
         raise InputError(f"the request and its new tokens are past the model's context of {engine.context:,}")
     engine.reset()
     result = engine.prefill(request, Prefix(), keep=False)
 
-    def ours() -> float:
-        start = now_ms(engine.device)
-        steps = len(engine.decode(result, new_tokens).tokens) - 1
-        return (now_ms(engine.device) - start) / steps
+    def timer() -> float:
+        end_tokens = engine.end_tokens
+        engine.end_tokens = frozenset()
+        try:
+            generation, elapsed = timed(partial(engine.decode, result, new_tokens), engine.device)
+        finally:
+            engine.end_tokens = end_tokens
+        return elapsed / (len(generation.tokens) - 1)
+
+    return timer
+
+
+def decode_row(engine: Engine, request: Prompt, new_tokens: int, repeats: int) -> Row:
+    """Milliseconds for each token after the first, against stock `generate`."""
 
     def stock() -> float:
         times = stock_generate(engine, [request.ids], new_tokens)
         return (times[-1] - times[0]) / (len(times) - 1)
 
-    saved, engine.end_tokens = engine.end_tokens, frozenset()
-    try:
-        samples = interleave([ours, stock], repeats)
-    finally:
-        engine.end_tokens = saved
+    samples = interleave([decoding_timer(engine, request, new_tokens), stock], repeats)
     return {"tokens": len(request.ids), "new_tokens": new_tokens, **compare(*samples)}

@@ -70,6 +70,15 @@ LIBRARY: Columns = {
     "peak MiB": _mib("peak_bytes"),
     "stored MiB": _mib("stored_bytes"),
 }
+LLAMACPP: Columns = {
+    "job": lambda row: row["job"],
+    "our case": lambda row: row["case"],
+    "ms": spread("ms"),
+    "llama.cpp ms": spread("llamacpp_ms"),
+    "speed-up": spread("speedup"),
+    "its fastest setting": lambda row: row["setting"],
+    "its logits' error": lambda row: f"{row['logit_error']:.1e}",
+}
 TIERS: Columns = {
     "tier": lambda row: row["tier"],
     "load ms": lambda row: number(row["load_ms"]),
@@ -103,6 +112,16 @@ def show_prefill(rows: Sequence[Row]) -> None:
         return lambda row: str(row.get(name, "-"))
 
     show("Tokens, and ms for each phase of one more run", flat, {**CASE, **{n: cell(n) for n in names}})
+
+
+def show_llamacpp(report: Row) -> None:
+    if "absent" in report:
+        print(f"\nllama.cpp is not compared: {report['absent']}")
+        return
+    for request in report["requests"]:
+        title = "Against llama.cpp {build} on {tokens:,} tokens, with threads: {threads}".format(**request)
+        show(title, request["rows"], LLAMACPP)
+    print("\nDecoding is for each token after the first. llama.cpp's times are its own, and leave out HTTP.")
 
 
 def show_setting(model: str, dtype: str, facts: Row, rounds: bool = True) -> None:

@@ -36,7 +36,7 @@ MODE_DEFAULTS: dict[str, dict[str, object]] = {
 }
 BATCH_CASES = ("cacheblend", "driftblend", "distilled", "prompt_cache", "reposition", "nothing_stored")
 MODES = """modes:
-  prefill     time to first token, and where it goes (the default)
+  prefill     time to first token, and where it goes (the default); then llama.cpp, if it is on PATH
   decode      time for each generated token, against stock generate
   batch       many requests over the same chunks, at once and one at a time
   throughput  time to first token against the rate of random arrivals, with a plot
@@ -98,6 +98,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--serve-from", choices=["device", "host", "disk"], default="device", help="the tier that holds KV")
     add("--disk", type=Path, metavar="FOLDER", help="a folder on the disk to measure; it is left as it was")
     add("--bandwidth", nargs="+", type=float, default=[], metavar="GB_S", help="simulate slower storage")
+    peer = parser.add_mutually_exclusive_group().add_argument
+    peer("--gguf", type=Path, metavar="FILE", help="prefill: the model for llama.cpp (default: write one)")
+    peer("--no-llamacpp", action="store_true", help="prefill: leave llama.cpp out")
     add("--json", type=Path, metavar="FILE", help="also write the results, with every sample, here")
     return parser
 
@@ -144,6 +147,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         raise InputError("--serve-from disk and --disk FOLDER go together")
     if args.disk is not None and not args.disk.is_dir():
         raise InputError(f"--disk: {args.disk} is not a folder")
+    if args.gguf is not None and args.mode != "prefill":
+        raise InputError("only the prefill mode takes --gguf")
+    if args.gguf is not None and not args.gguf.is_file():
+        raise InputError(f"--gguf: {args.gguf} is not a file")
     if args.json is not None and (args.json.is_dir() or not args.json.parent.is_dir()):
         raise InputError(f"--json: {args.json} must name a file in a folder that exists")
     return args

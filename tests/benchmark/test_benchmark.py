@@ -17,6 +17,7 @@ from chunkreuse.benchmark.scaling import length_rows
 from chunkreuse.cli.benchmark import main
 
 TINY = "--model random:tiny --device cpu --chunks 3 --chunk-tokens 40 --question-tokens 7 --repeats 2"
+TINY += " --no-llamacpp"
 
 
 @pytest.fixture

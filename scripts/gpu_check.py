@@ -1,11 +1,11 @@
 """Check the Triton kernels against their references, then time every method on a Llama-3.1-8B shape.
 
-Needs torch, triton and transformers, and a GPU with 40 GB. Nothing is downloaded or installed.
-The exit status is 1 if a check fails; a missed speed target is only reported.
+Needs torch, triton and transformers, and a GPU with 40 GB. Distilled and SemPIC also need peft.
+Nothing is downloaded or installed. The exit status is 1 if a check fails, as when graphs fall back to eager.
+A missed speed target is only reported.
 """
 
 import argparse
-import json
 import os
 import sys
 from importlib.machinery import ModuleSpec
@@ -30,7 +30,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, which also run without a GPU")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds (default: 5)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="also write the results here, after each step"
+    )
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -51,11 +53,8 @@ def main() -> None:
 
     from chunkreuse.benchmark.gpu_check import run
 
-    report = run(args.tiny, args.repeats)
-    if args.json is not None:
-        args.json.write_text(json.dumps(report, indent=1) + "\n")
-    if not report["passed"]:
-        sys.exit("gpu_check: a check failed, so nothing was timed")
+    if not run(args.tiny, args.repeats, args.json)["passed"]:
+        sys.exit("gpu_check: a check failed, so do not cite any time from this run")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""The engine on small random fp32 models: from each tier, on two devices, and in each newer architecture."""
+"""The engine on small random models: from each tier, in bf16, on two devices, and in newer architectures."""
 
 from __future__ import annotations
 
+import copy
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,16 +12,19 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from chunkreuse import Engine, StoreConfig
+from chunkreuse import Engine, Prompt, StoreConfig
 from chunkreuse.baselines import Reposition
-from chunkreuse.benchmark.cases import Shape, build_cases
+from chunkreuse.benchmark.cases import Case, Shape, build_cases
 from chunkreuse.benchmark.kernels import TOLERANCE, check_row, relative_error
+from chunkreuse.benchmark.speed import require_hits
 from chunkreuse.metrics.timing import Row
 from chunkreuse.model.architecture import tolerance
 
 POOL = StoreConfig(device_gib=0.05)
 HOST = replace(POOL, serve_from="host", host_gib=1)
 ANSWER = [5, 6, 7]
+LONG_ANSWER = list(range(5, 21))  # enough rows for a steady measure of rounding
+ROUNDING_FACTOR = 3
 SIZES = {
     "num_hidden_layers": 2,
     "hidden_size": 32,
@@ -59,6 +63,24 @@ def tier_rows(device: torch.device, shape: Shape) -> Iterator[Row]:
     yield _row("int4 from the host tier", shape, Engine(model, store=replace(HOST, codec="int4")), expected)
 
 
+def bf16_rows(device: torch.device, shape: Shape) -> Iterator[Row]:
+    """The engine in bf16, against the torch kernels in fp32 on the same weights.
+
+    The tolerance is a multiple of the error that bf16 gives the stock forward.
+    """
+    model = random_model("llama", torch.bfloat16, num_hidden_layers=3).to(device)
+    engine = Engine(model, store=POOL)
+    exact = Engine(copy.deepcopy(model).float(), store=POOL, kernels="torch")
+    request = shape.request(engine)
+    stock, exact_stock = (_stock_logits(each, request, LONG_ANSWER) for each in (engine, exact))
+    limit = ROUNDING_FACTOR * relative_error(stock, exact_stock)
+    # CacheBlend recomputes every token, since rounding could change a choice among them.
+    for case in build_cases(request, ["nothing_stored", "prefix", "reposition", "cacheblend"], [1.0]):
+        found, expected = (_forced_logits(each, request, case, LONG_ANSWER) for each in (engine, exact))
+        setting = f"bfloat16, {shape.tokens} tokens"
+        yield check_row(f"engine, {case.name}, against fp32", setting, relative_error(found, expected), limit)
+
+
 def two_device_rows(first: torch.device, second: torch.device, shape: Shape) -> Iterator[Row]:
     """Against the torch kernels on the first device, which is the current one."""
     from accelerate import dispatch_model
@@ -80,27 +102,34 @@ def family_rows(family: str, device: torch.device, shape: Shape) -> Iterator[Row
     model = random_model(family, **FAMILIES[family]).to(device)
     engine = Engine(model, store=POOL, kernels="triton")
     request = shape.request(engine)
-    with torch.no_grad():
-        ids = torch.tensor([[*request.ids, *ANSWER[:-1]]], device=device)
-        expected = model(input_ids=ids, use_cache=False).logits[0, -len(ANSWER) :]
+    expected = _stock_logits(engine, request, ANSWER)
     for case in build_cases(request, ["prefix", "cacheblend"], [1.0]):
-        case.prepare(engine)
-        result = engine.prefill(request, case.method, keep=False)
-        if result.usage.new > case.new:
-            raise RuntimeError(f"{case.name} missed the store")
         name = f"{family}, {case.name}{'' if case.ratio is None else ' at ratio 1'}, against stock"
-        error = relative_error(engine.force(result, ANSWER), expected)
+        error = relative_error(_forced_logits(engine, request, case, ANSWER), expected)
         yield check_row(name, _setting(shape), error, tolerance(torch.float32))
 
 
-def random_model(family: str, **options: Any) -> Any:
+def random_model(family: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **SIZES | options)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def _llama() -> Any:
     return random_model("llama", num_hidden_layers=3)
+
+
+@torch.no_grad()
+def _stock_logits(engine: Engine, request: Prompt, answer: list[int]) -> Tensor:
+    ids = torch.tensor([[*request.ids, *answer[:-1]]], device=engine.device)
+    return engine.model(input_ids=ids, use_cache=False).logits[0, -len(answer) :]
+
+
+def _forced_logits(engine: Engine, request: Prompt, case: Case, answer: list[int]) -> Tensor:
+    case.prepare(engine)
+    result = engine.prefill(request, case.method, keep=False)
+    require_hits(case, result)
+    return engine.force(result, answer)
 
 
 def _logits(engine: Engine, shape: Shape) -> Tensor:

@@ -2,147 +2,120 @@
 
 from __future__ import annotations
 
-import math
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
 from chunkreuse import Engine, StoreConfig
-from chunkreuse.baselines import Full
-from chunkreuse.benchmark import CASES, tables, throughput
+from chunkreuse.benchmark import CASES, tables
 from chunkreuse.benchmark.cases import Shape, build_cases
-from chunkreuse.benchmark.engine_checks import FAMILIES, family_rows, tier_rows, two_device_rows
-from chunkreuse.benchmark.kernels import RandomLayer, check_row, error_rows, speed_rows
+from chunkreuse.benchmark.engine_checks import FAMILIES, bf16_rows, family_rows, tier_rows, two_device_rows
+from chunkreuse.benchmark.gpu_report import Report
+from chunkreuse.benchmark.gpu_speed import RATIO, distilled_rows, rate_row, show_targets
+from chunkreuse.benchmark.graph_checks import REPLAYED_SHAPE, replay_rows, small_model_replay_rows
+from chunkreuse.benchmark.kernels import RandomLayer, error_rows, speed_rows
 from chunkreuse.benchmark.method_checks import METHODS, method_rows
 from chunkreuse.benchmark.models import load_engine
 from chunkreuse.benchmark.speed import decode_row, prefill_rows
 from chunkreuse.experiment.environment import environment
-from chunkreuse.methods import CacheBlend
 from chunkreuse.metrics.timing import Row
 
-# Speed-ups on an H100, each over the reference that its row names.
-TARGETS = {
-    "gather": 0.8,
-    "attention": 2.0,
-    "paged": 0.7,
-    "cacheblend": 5.0,
-    "prompt_cache": 25.0,
-    "reposition": 25.0,
-    "prefix": 25.0,
-    "pie": 25.0,
-    "request rate": 4.0,
-    "decode": 1.0,
-}
-CHECKS: tables.Columns = {
-    "check": lambda row: row["check"],
-    "setting": lambda row: row["setting"],
-    "relative error": lambda row: f"{row['error']:.1e}",
-    "tolerance": lambda row: f"{row['tolerance']:.0e}",
-    "result": lambda row: "ok" if row["ok"] else "FAILED",
-}
-GOALS: tables.Columns = {
-    "case": lambda row: row["case"],
-    "against": lambda row: row.get("against", "stock transformers"),
-    "speed-up": tables.spread("speedup"),
-    "target": lambda row: f"{TARGETS[row['case']]:g}",
-    "result": lambda row: "met" if row["speedup"]["median"] >= TARGETS[row["case"]] else "missed",
-}
+TINY_SHAPE = Shape(2, 16, 3)
+NEED_PEFT = ("SemPIC", "Distilled")
+# The search for the request rate serves hundreds of requests. It is left out if it would start late.
+LAST_RATE_START_SECONDS = 360
 
 
-def run(tiny: bool, repeats: int) -> Row:
-    """Nothing is timed unless every check passes."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model, shape = ("random:tiny", Shape(2, 16, 3)) if tiny else ("random:llama-3.1-8b", Shape(16))
-    # The interpreter's bf16 arithmetic is wrong.
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    layer = RandomLayer(48, 2, 1, 16, dtype, device) if tiny else RandomLayer(8192, 32, 8, 128, dtype, device)
-    report = {"model": model, "dtype": str(dtype).removeprefix("torch."), **environment(str(device))}
-    tables.show_setting(model, report["dtype"], report)
-    if device.type != "cuda":
-        print("No GPU: the kernels run in Triton's interpreter, and no time below says anything about a GPU.")
-
+def run(tiny: bool, repeats: int, path: Path | None = None) -> Row:
+    """Run the checks and, if all pass, the timings. The report is saved to `path` as it grows."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    report |= check(layer, tiny, gpus)
-    if not report["passed"]:
-        return report
-
-    report["kernels"] = speed_rows(layer, repeats)
-    engine = load_engine(model, None, device.type, StoreConfig())
-    request = shape.request(engine)
-    report["prefill"] = prefill_rows(engine, request, build_cases(request, CASES, [0.15]), repeats)
-    tables.show_prefill(report["prefill"])
-    report["decode"] = [decode_row(engine, request, 3 if tiny else 32, repeats) | {"case": "decode"}]
-    tables.show("Time for each token after the first", report["decode"], tables.DECODE)
-    if not tiny:
-        report["graphs"] = bool(engine.runtime.graphs and engine.runtime.graphs.working)
-        print(f"\nCUDA graphs are {'on' if report['graphs'] else 'OFF'}.")
-        report["rate"] = [_rate_row(engine, shape)]
-        measured = [*report["kernels"], *report["prefill"], *report["decode"], *report["rate"]]
-        tables.show("Targets, set for an H100", [row for row in measured if row["case"] in TARGETS], GOALS)
-    return report
+    device = torch.device("cuda" if gpus else "cpu")
+    model = "random:tiny" if tiny else "random:llama-3.1-8b"
+    dtype = torch.bfloat16 if gpus else torch.float32  # the interpreter's bf16 arithmetic is wrong
+    layer = RandomLayer(48, 2, 1, 16, dtype, device) if tiny else RandomLayer(8192, 32, 8, 128, dtype, device)
+    facts = {"model": model, "dtype": str(dtype).removeprefix("torch."), **environment(str(device))}
+    tables.show_setting(model, facts["dtype"], facts)
+    if not gpus:
+        print("No GPU: the kernels run in Triton's interpreter, and no time below says anything about a GPU.")
+    report = Report(path, facts)
+    check(report, layer, tiny, gpus)
+    if report.ok:
+        report.step("timing the kernels", partial(speed_rows, layer, repeats), "kernels")
+        time_engine(report, load_engine(model, None, device.type, StoreConfig()), tiny, repeats, bool(gpus))
+    return report.finish()
 
 
-def check(layer: RandomLayer, tiny: bool, gpus: Sequence[torch.device]) -> Row:
-    """The first of `gpus` is the current one."""
-    shape, device = Shape(2, 16, 3) if tiny else Shape(5, 203), layer.device
+def check(report: Report, layer: RandomLayer, tiny: bool, gpus: Sequence[torch.device]) -> None:
+    """Check the kernels and the engine on small inputs. The first of `gpus` is the current one."""
+    shape = TINY_SHAPE if tiny else Shape(5, 203)
     odd = layer if tiny else replace(layer, tokens=1013, heads=9, kv_heads=3, dim=80)
     heads, dim, rotary = (2, 40, 8) if tiny else (128, 576, 64)  # DeepSeek-V3's
     latent = replace(odd, heads=heads, kv_heads=1, dim=dim, rotary=rotary)
-    layers = [replace(each, dtype=d) for each in (layer, odd) for d in (torch.float16, layer.dtype)]
-    groups: dict[str, Callable[[], Iterable[Row]]] = {
-        **{f"kernels in {each.setting}": partial(error_rows, each) for each in (*layers, latent)},
-        "engine": partial(tier_rows, device, shape),
-        **{family: partial(family_rows, family, device, shape) for family in FAMILIES},
-    }
-    skipped = []
-    if not gpus:
-        skipped.append("each method against the CPU, since this machine has no GPU")
+    layers = [replace(each, dtype=dtype) for each in (layer, odd) for dtype in (torch.float16, layer.dtype)]
+    for each in dict.fromkeys([*layers, latent]):
+        report.step(f"kernels in {each.setting}", partial(error_rows, each))
+    report.step("engine", partial(tier_rows, layer.device, shape))
+    report.step("engine in bfloat16", partial(bf16_rows, layer.device, shape))
+    for family in FAMILIES:
+        report.step(family, partial(family_rows, family, layer.device, shape))
+    if gpus:
+        report.step("graphs", partial(small_model_replay_rows, gpus[0], layer.dtype))
+        _check_methods(report, gpus[0])
     else:
-        for name in METHODS:
-            if name == "SemPIC" and not find_spec("peft"):
-                skipped.append("SemPIC, since peft is not installed")
-            else:
-                groups[name] = partial(method_rows, name, gpus[0])
+        report.skip("graphs, and each method against the CPU, since this machine has no GPU")
     if len(gpus) < 2:
-        skipped.append(f"two devices, since this machine has {'one GPU' if gpus else 'no GPU'}")
+        report.skip(f"two devices, since this machine has {'one GPU' if gpus else 'no GPU'}")
+        return
+    report.step(f"kernels on {gpus[1]}", partial(error_rows, replace(odd, device=gpus[1])))
+    if find_spec("accelerate"):
+        report.step("two devices", partial(two_device_rows, gpus[0], gpus[1], shape))
     else:
-        groups[f"kernels on {gpus[1]}"] = partial(error_rows, replace(odd, device=gpus[1]))
-        if find_spec("accelerate"):
-            groups["two devices"] = partial(two_device_rows, gpus[0], gpus[1], shape)
+        report.skip("a model on two devices, since accelerate is not installed")
+
+
+def _check_methods(report: Report, gpu: torch.device) -> None:
+    for name in METHODS:
+        if name in NEED_PEFT and not find_spec("peft"):
+            report.skip(f"{name}, since peft is not installed")
         else:
-            skipped.append("a model on two devices, since accelerate is not installed")
-    checks = [row for name, rows in groups.items() for row in _guarded(name, rows)]
-    tables.show("Kernels against their references, and the engine's logits", checks, CHECKS)
-    for reason in skipped:
-        print(f"\nNOT CHECKED: {reason}.")
-    return {"checks": checks, "skipped": skipped, "passed": all(row["ok"] for row in checks)}
+            report.step(name, partial(method_rows, name, gpu))
 
 
-def _guarded(name: str, rows: Callable[[], Iterable[Row]]) -> Iterator[Row]:
-    """A kernel that does not compile fails its group, and one run still shows all the rest."""
-    try:
-        yield from rows()
-    except Exception as error:
-        traceback.print_exc()
-        reason = str(error).strip().partition("\n")[0]
-        yield check_row(name, f"{type(error).__name__}: {reason}", math.inf, 0)
+def time_engine(report: Report, engine: Engine, tiny: bool, repeats: int, graphs: bool) -> None:
+    """Time the methods. Graphs are checked before and after, since an engine can give them up at any pass."""
+    shape = TINY_SHAPE if tiny else Shape(16)
+    request = shape.request(engine)
+    graph_rows = partial(replay_rows, engine, REPLAYED_SHAPE if tiny else shape)
+    if graphs:
+        report.step("graphs before timing", graph_rows)
+        if not report.ok:
+            return
 
+    def decoding() -> list[Row]:
+        return [decode_row(engine, request, 3 if tiny else 32, repeats) | {"case": "decode"}]
 
-def _rate_row(engine: Engine, shape: Shape, requests: int = 40, deadline_ms: float = 1000) -> Row:
-    traffic, rates = throughput.Traffic.draw(engine, shape, 4 * shape.chunks, requests, 8), {}
-    for name, method in ("full", Full()), ("cacheblend", CacheBlend()):
-        throughput.rehearse(engine, traffic, method)
-        guess = throughput.lone_rate(engine, traffic, Full())
-        rates[name] = throughput.sustained_rate(engine, traffic, method, deadline_ms, guess)
-    gain = rates["cacheblend"] / rates["full"] if rates["full"] else math.nan
-    against = f"full, at a p99 of {deadline_ms:g} ms"
-    return {
-        "case": "request rate",
-        "against": against,
-        "rates": rates,
-        "speedup": dict.fromkeys(("median", "p10", "p90"), gain),
-    }
+    cases = build_cases(request, CASES, [RATIO])
+    report.step("timing prefill", partial(prefill_rows, engine, request, cases, repeats), "prefill")
+    report.step("timing decoding", decoding, "decode")
+    if find_spec("peft"):
+        report.step("timing Distilled", partial(distilled_rows, engine, shape, repeats), "prefill")
+    else:
+        report.skip("Distilled's speed, since peft is not installed")
+    if prefill := report.data.get("prefill"):
+        tables.show_prefill(prefill)
+    tables.show("Time for each token after the first", report.data.get("decode", []), tables.DECODE)
+    if tiny:
+        report.skip("the request rate, which tiny shapes say nothing about")
+    elif report.seconds < LAST_RATE_START_SECONDS:
+        report.step("timing the request rate", lambda: [rate_row(engine, shape)], "rate")
+    else:
+        report.skip("the request rate, to end within ten minutes")
+    if graphs:
+        report.step("graphs after timing", graph_rows)
+    if not tiny:
+        sections = ("kernels", "prefill", "decode", "rate")
+        show_targets([row for section in sections for row in report.data.get(section, [])])

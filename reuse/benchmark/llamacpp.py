@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
@@ -21,6 +21,8 @@ from chunkreuse.metrics.timing import Row, compare, interleave
 
 # llama.cpp reuses an exact prefix, as `prefix` does. `reposition` gets the same chunks in another order.
 OUR_CASES = {FULL: ["nothing_stored"], REUSE: ["prefix", "reposition"]}
+
+Timer = Callable[[], float]
 
 
 def llamacpp_report(
@@ -53,11 +55,17 @@ def _require_peer(engine: Engine) -> None:
         raise InputError("it reads KV from memory, and this run serves ours from a slower tier")
 
 
-def _compare(engine: Engine, request: Prompt, gguf: Path, new_tokens: int, repeats: int) -> Row:
-    ours = {(DECODE, "decode"): decoding_timer(engine, request, new_tokens)}
+def _our_timers(engine: Engine, request: Prompt, new_tokens: int) -> dict[str, dict[str, Timer]]:
+    """For each job, a timer for each of our cases."""
+    timers = {DECODE: {"decode": decoding_timer(engine, request, new_tokens)}}
     for job, names in OUR_CASES.items():
-        for case in build_cases(request, names, []):
-            ours[job, case.name] = partial(time_case, engine, request, case)
+        cases = build_cases(request, names, [])
+        timers[job] = {case.name: partial(time_case, engine, request, case) for case in cases}
+    return timers
+
+
+def _compare(engine: Engine, request: Prompt, gguf: Path, new_tokens: int, repeats: int) -> Row:
+    ours = _our_timers(engine, request, new_tokens)
     work = Work(request.ids, len(request.spans[-1].ids), new_tokens)
     with ExitStack() as stack:
         peer = Peer(stack, engine, gguf, work)
@@ -65,14 +73,16 @@ def _compare(engine: Engine, request: Prompt, gguf: Path, new_tokens: int, repea
         trials = peer.trials()
         settings = {job: fastest(trials, job) for job in JOBS}
         errors = peer.require_same_output(list(settings.values()))
-        theirs = {(job, PROGRAM): partial(work.time, peer.server(settings[job]), job) for job in JOBS}
-        # Each job's timers are neighbours in a round.
-        timers = dict(sorted({**ours, **theirs}.items(), key=lambda item: JOBS.index(item[0][0])))
+        timers: dict[tuple[str, str], Timer] = {}
+        for job in JOBS:
+            for name, timer in ours[job].items():
+                timers[job, name] = timer
+            timers[job, PROGRAM] = partial(work.time, peer.server(settings[job]), job)
         samples = dict(zip(timers, interleave(list(timers.values()), repeats), strict=True))
         build = peer.server(settings[FULL]).build()
     rows = []
-    for job, name in timers:
-        if name != PROGRAM:
+    for job in JOBS:
+        for name in ours[job]:
             times = compare(samples[job, name], samples[job, PROGRAM])
             times["llamacpp_ms"] = times.pop("stock_ms")
             used = {"setting": str(settings[job]), "logit_error": errors[settings[job]]}

@@ -102,12 +102,13 @@ class Peer:
         errors = {}
         for setting in settings:
             theirs = _centred(self.server(setting).log_probabilities(ids, len(ours)))
-            errors[setting] = error = relative_error(theirs, ours)
+            error = relative_error(theirs, ours)
             if not error <= tolerance:
                 raise InputError(
                     f"it does not compute what our model does: with {setting}, "
                     f"its logits are {error:.2%} from ours, and the limit is {tolerance:.1%}"
                 )
+            errors[setting] = error
         return errors
 
 

@@ -119,7 +119,7 @@ def show_llamacpp(report: Row) -> None:
         print(f"\nllama.cpp is not compared: {report['absent']}")
         return
     for request in report["requests"]:
-        title = "Against llama.cpp {build} on {tokens:,} tokens, with threads: {threads}".format(**request)
+        title = "Against llama.cpp {build} on {tokens:,} tokens (threads: {threads})".format(**request)
         show(title, request["rows"], LLAMACPP)
     print("\nDecoding is for each token after the first. llama.cpp's times are its own, and leave out HTTP.")
 

@@ -8,11 +8,9 @@ from functools import partial
 
 from chunkreuse import Engine, Prompt, Text
 from chunkreuse.benchmark.cases import Case, random_spans
-from chunkreuse.benchmark.speed import against_stock, require_hits, time_stock
-from chunkreuse.engine import decoding
-from chunkreuse.engine.generation import Answer
-from chunkreuse.engine.result import Result
-from chunkreuse.metrics.timing import Row, compare, interleave, quantiles, time_ms
+from chunkreuse.benchmark.full_prefill import FullPrefills
+from chunkreuse.benchmark.speed import decode_together, require_hits
+from chunkreuse.metrics.timing import Row, quantiles, speedup, time_ms
 
 
 def shuffled(engine: Engine, request: Prompt, count: int) -> list[Prompt]:
@@ -30,28 +28,24 @@ def batch_row(engine: Engine, request: Prompt, case: Case, count: int, new_token
     for result in results:
         require_hits(case, result)
 
-    def decode(some: list[Result]) -> None:
-        answers = [(result, Answer(None, (), new_tokens, ())) for result in some]
-        engine.runtime.exclusive(partial(decoding.decode, answers))
-
     def each(work: Callable[[], object], units: int) -> Callable[[], float]:
         return lambda: time_ms(work, engine.device) / units
 
     timers: list[Callable[[], float]] = [
         each(partial(engine.prefill_batch, prompts, case.method, keep=False), count),
         each(partial(engine.prefill, prompts[0], case.method, keep=False), 1),
-        each(partial(decode, results), count * (new_tokens - 1)),
-        each(partial(decode, results[:1]), new_tokens - 1),
-        partial(time_stock, engine, request),
+        each(partial(decode_together, engine, results, new_tokens), count * (new_tokens - 1)),
+        each(partial(decode_together, engine, results[:1], new_tokens), new_tokens - 1),
     ]
-    batched, alone, token, token_alone, stock = interleave(timers, repeats)
+    full = FullPrefills(engine, request)
+    batched, alone, token, token_alone = full.time_beside(timers, repeats)
     return {
         "case": case.name,
         "ratio": case.ratio,
         "tokens": len(request.ids),
         "requests": count,
-        **against_stock(engine, results[0], batched, stock),
-        "over_alone": compare(batched, alone)["speedup"],
+        **full.compare_with_limit(batched, results[0]),
+        "over_alone": speedup(batched, alone),
         "tokens_per_s": quantiles([1e3 / ms for ms in token]),
-        "decode_over_alone": compare(token, token_alone)["speedup"],
+        "decode_over_alone": speedup(token, token_alone),
     }

@@ -96,7 +96,8 @@ def time_engine(report: Report, engine: Engine, tiny: bool, repeats: int, graphs
             return
 
     def decoding() -> list[Row]:
-        return [decode_row(engine, request, 3 if tiny else 32, repeats) | {"case": "decode"}]
+        row = decode_row(engine, request, 3 if tiny else 32, repeats)
+        return [row | {"case": "decode", "against": "stock generate"}]
 
     cases = build_cases(request, CASES, [RATIO])
     report.step("timing prefill", partial(prefill_rows, engine, request, cases, repeats), "prefill")

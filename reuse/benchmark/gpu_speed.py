@@ -12,8 +12,8 @@ from chunkreuse.baselines import Full
 from chunkreuse.benchmark import tables, throughput
 from chunkreuse.benchmark.cases import Shape, build_cases
 from chunkreuse.benchmark.speed import prefill_rows
+from chunkreuse.conformance import with_random_weights
 from chunkreuse.methods import CacheBlend, Distilled
-from chunkreuse.methods.conformance import with_random_weights
 from chunkreuse.metrics.timing import Row
 
 RATIO = 0.15
@@ -33,7 +33,7 @@ TARGETS = {
 }
 GOALS: tables.Columns = {
     "case": lambda row: row["case"],
-    "against": lambda row: row.get("against", "stock transformers"),
+    "against": lambda row: row.get("against", "our fastest full prefill"),
     "speed-up": tables.spread("speedup"),
     "target": lambda row: f"{TARGETS[row['case']]:g}",
     "result": lambda row: "met" if row["speedup"]["median"] >= TARGETS[row["case"]] else "missed",

@@ -83,8 +83,7 @@ def _compare(engine: Engine, request: Prompt, gguf: Path, new_tokens: int, repea
     rows = []
     for job in JOBS:
         for name in ours[job]:
-            times = compare(samples[job, name], samples[job, PROGRAM])
-            times["llamacpp_ms"] = times.pop("stock_ms")
+            times = compare(samples[job, name], samples[job, PROGRAM], "llamacpp")
             used = {"setting": str(settings[job]), "logit_error": errors[settings[job]]}
             rows.append({"job": job, "case": name, **times, **used})
     return {

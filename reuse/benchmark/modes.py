@@ -18,11 +18,11 @@ from chunkreuse.benchmark.llamacpp import llamacpp_report
 from chunkreuse.benchmark.models import load_engine
 from chunkreuse.benchmark.scaling import length_rows, library_rows
 from chunkreuse.benchmark.speed import decode_row, prefill_rows
-from chunkreuse.experiment.environment import environment
+from chunkreuse.experiment.environment import environment, hardware_of
 from chunkreuse.methods import Prefix
 from chunkreuse.metrics.timing import Row
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HOST_GIB = 64  # a ceiling: the host tier takes memory only as it fills
 LOADS = (0.5, 1, 2, 4)  # the default rates, as multiples of what `full` serves one at a time
 
@@ -40,6 +40,7 @@ def run(args: Namespace, methods: Mapping[str, Method]) -> Row:
         engine = load_engine(args.model, args.dtype, args.device, store, args.kernels)
         engine.token_budget = args.token_budget or engine.token_budget
         dtype, facts = str(engine.model.dtype).removeprefix("torch."), environment(str(engine.device))
+        facts["hardware"] = hardware_of(engine)
         tables.show_setting(args.model, dtype, facts, rounds=args.mode != "throughput")
         if store.serve_from != "device":
             simulated = f", at a simulated {store.bandwidth_gb_s:g} GB/s" if store.bandwidth_gb_s else ""
@@ -88,7 +89,7 @@ def _batch(engine: Engine, args: Namespace) -> Row:
         for request in _requests(engine, args)
         for case in build_cases(request, args.cases, args.ratio)
     ]
-    tables.show_against_stock(f"{args.requests} requests in a batch: the time for each", rows, tables.BATCH)
+    tables.show_against_full(f"{args.requests} requests in a batch: the time for each", rows, tables.BATCH)
     return {"batch": rows}
 
 
@@ -124,7 +125,7 @@ def _throughput(methods: Mapping[str, Method], engine: Engine, args: Namespace) 
 
 def _scaling(engine: Engine, args: Namespace) -> Row:
     length = [row for n in args.sizes for row in length_rows(engine, n, args.cases, args.ratio, args.repeats)]
-    tables.show_against_stock(
+    tables.show_against_full(
         "A longer prompt. Peak memory is beyond the weights and the store", length, tables.LENGTH
     )
     library = library_rows(engine, args.sizes, args.ratio[0], args.repeats)

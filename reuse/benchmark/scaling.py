@@ -8,8 +8,10 @@ from functools import partial
 
 from chunkreuse import Chunk, Engine, InputError, Prompt
 from chunkreuse.benchmark.cases import Case, Shape, build_cases, random_spans
-from chunkreuse.benchmark.speed import prefill_rows, time_request, time_stock
-from chunkreuse.metrics.timing import Row, compare, interleave, peak_bytes, quantiles, time_ms
+from chunkreuse.benchmark.full_prefill import FullPrefills
+from chunkreuse.benchmark.speed import prefill_rows, time_request
+from chunkreuse.metrics.timing import Row, peak_bytes, quantiles, speedup, time_ms
+from chunkreuse.model.reference import stock_prefill
 from chunkreuse.store.config import GIB
 
 CHUNKS = 8
@@ -26,7 +28,7 @@ def length_rows(
     request = Shape(CHUNKS, chunk_tokens, Shape.question_tokens + spare).request(engine)
     cases = build_cases(request, names, ratios)
     rows = prefill_rows(engine, request, cases, repeats)
-    stock = peak_bytes(partial(engine.runtime.stock.prefill, request.ids), engine.device)
+    stock = peak_bytes(partial(stock_prefill, engine.model, request.ids), engine.device)
     for row, case in zip(rows, cases, strict=True):
         case.prepare(engine)
         row |= {
@@ -68,11 +70,12 @@ def library_rows(engine: Engine, sizes: Sequence[int], ratio: float, repeats: in
             row | {"warm_ms_per_chunk": warm_ms / (size - CHUNKS), "peak_bytes": _peak(own, request, case)}
         )
         timers += partial(_look_up_ms, own, request, case), partial(time_request, own, request, case)
-    *samples, stock = interleave([*timers, partial(time_stock, engine, request)], repeats)
+    full = FullPrefills(engine, request)
+    samples = full.time_beside(timers, repeats)
     return [
         row
-        | compare(served, stock)
-        | {"look_up_ms": quantiles(found), "look_up_growth": compare(samples[0], found)["speedup"]}
+        | full.compare(served)
+        | {"look_up_ms": quantiles(found), "look_up_growth": speedup(samples[0], found)}
         for row, found, served in zip(rows, samples[::2], samples[1::2], strict=True)
     ]
 
@@ -85,4 +88,5 @@ def _look_up_ms(engine: Engine, request: Prompt, case: Case) -> float:
 
 
 def _peak(engine: Engine, request: Prompt, case: Case) -> int:
-    return peak_bytes(partial(engine.prefill, request, case.method, keep=False), engine.device)
+    with engine.runtime.eagerly():
+        return peak_bytes(partial(engine.prefill, request, case.method, keep=False), engine.device)

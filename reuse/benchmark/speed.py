@@ -1,4 +1,4 @@
-"""Time to first token, and decoding, against stock transformers on the same ids."""
+"""Time to first token against a full prefill, and decoding against stock transformers, on the same ids."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from transformers.generation.streamers import BaseStreamer
 
 from chunkreuse import Engine, InputError, Prompt
 from chunkreuse.benchmark.cases import Case
+from chunkreuse.benchmark.full_prefill import FullPrefills
 from chunkreuse.clock import now_ms
+from chunkreuse.engine.generation import Answer
+from chunkreuse.engine.request import Request
 from chunkreuse.engine.result import Result
+from chunkreuse.engine.scheduler import serve
 from chunkreuse.methods import Prefix
 from chunkreuse.metrics.timing import Row, compare, interleave, time_ms, timed
-
-
-def time_stock(engine: Engine, request: Prompt) -> float:
-    return time_ms(partial(engine.runtime.stock.prefill, request.ids), engine.device)
 
 
 def require_hits(case: Case, result: Result) -> None:
@@ -42,29 +42,16 @@ def time_case(engine: Engine, request: Prompt, case: Case) -> float:
     return time_request(engine, request, case)
 
 
-def against_stock(engine: Engine, result: Result, ours: Sequence[float], stock: Sequence[float]) -> Row:
-    row, tokens = compare(ours, stock), len(result.request.prompt.ids)
-    limit = engine.reference_flops(tokens) / result.flops
-    share, attention = row["speedup"]["median"] / limit, engine.runtime.stock.attention(tokens)
-    return row | {
-        "flop_limit": limit,
-        "share_of_limit": share,
-        "above_limit": share > 1,
-        "stock_attention": attention,
-    }
-
-
 def prefill_rows(engine: Engine, request: Prompt, cases: Sequence[Case], repeats: int) -> list[Row]:
-    timers = [partial(time_case, engine, request, case) for case in cases]
-    # Stock goes last, so that a case which is refused is refused before the slowest run.
-    *ours, stock = interleave([*timers, partial(time_stock, engine, request)], repeats)
+    full = FullPrefills(engine, request)
+    ours = full.time_beside([partial(time_case, engine, request, case) for case in cases], repeats)
     rows = []
     for case, samples in zip(cases, ours, strict=True):
         case.prepare(engine)
         # A run of its own: timing the phases makes a GPU wait between them.
         result = engine.prefill(request, case.method, keep=False, profile=True)
         row: Row = {"case": case.name, "ratio": case.ratio, "tokens": len(request.ids)}
-        row |= against_stock(engine, result, samples, stock)
+        row |= full.compare_with_limit(samples, result)
         row["own_copies"] = result.own_bytes / (len(request.ids) * engine.store.token_bytes)
         row["usage"] = {name: getattr(result.usage, name) for name in ("reused", "recomputed", "new")}
         row["phases_ms"] = dict(result.phases)
@@ -100,31 +87,32 @@ def stock_generate(engine: Engine, prompts: Sequence[Sequence[int]], new_tokens:
     return clock.times[1:]
 
 
+def unstoppable_answer(new_tokens: int) -> Answer:
+    """Begin a greedy answer that no end token stops."""
+    return Answer(None, (), new_tokens, ())
+
+
+def decode_together(engine: Engine, results: Sequence[Result], new_tokens: int) -> None:
+    requests = [Request.going_on_from(result, unstoppable_answer(new_tokens)) for result in results]
+    serve(engine.runtime, requests)
+
+
 def decoding_timer(engine: Engine, request: Prompt, new_tokens: int) -> Callable[[], float]:
     """A timer of each greedy token after the first, which belongs to the prefill. No end token stops it."""
     if len(request.ids) + new_tokens > engine.context:
         raise InputError(f"the request and its new tokens are past the model's context of {engine.context:,}")
     engine.reset()
     result = engine.prefill(request, Prefix(), keep=False)
-
-    def timer() -> float:
-        end_tokens = engine.end_tokens
-        engine.end_tokens = frozenset()
-        try:
-            generation, elapsed = timed(partial(engine.decode, result, new_tokens), engine.device)
-        finally:
-            engine.end_tokens = end_tokens
-        return elapsed / (len(generation.tokens) - 1)
-
-    return timer
+    decode = partial(decode_together, engine, [result], new_tokens)
+    return lambda: time_ms(decode, engine.device) / (new_tokens - 1)
 
 
 def decode_row(engine: Engine, request: Prompt, new_tokens: int, repeats: int) -> Row:
-    """Milliseconds for each token after the first, against stock `generate`."""
+    """Time each token after the first, against stock `generate`. It compares engines, not methods."""
 
     def stock() -> float:
         times = stock_generate(engine, [request.ids], new_tokens)
         return (times[-1] - times[0]) / (len(times) - 1)
 
-    samples = interleave([decoding_timer(engine, request, new_tokens), stock], repeats)
-    return {"tokens": len(request.ids), "new_tokens": new_tokens, **compare(*samples)}
+    ours, theirs = interleave([decoding_timer(engine, request, new_tokens), stock], repeats)
+    return {"tokens": len(request.ids), "new_tokens": new_tokens, **compare(ours, theirs, "stock")}

@@ -26,7 +26,18 @@ CASE: Columns = {
     "case": lambda row: row["case"] + ("" if row["ratio"] is None else f" {row['ratio']:g}"),
     **TOKENS,
 }
-TIMES: Columns = {"ms": spread("ms"), "stock ms": spread("stock_ms"), "speed-up": spread("speedup")}
+TIMES: Columns = {
+    "ms": spread("ms"),
+    "speed-up": spread("speedup"),
+    "over stock": lambda row: number(row["over_stock"]["median"]),
+}
+FULL: Columns = {
+    **TOKENS,
+    "reference ms": spread("reference_ms"),
+    "its attention": lambda row: row["reference_attention"],
+    "replayed": lambda row: "yes" if row["reference_replayed"] else "no",
+    "stock transformers ms": spread("stock_ms"),
+}
 LIMIT: Columns = {
     "FLOP limit": lambda row: number(row["flop_limit"]),
     "share": lambda row: f"{row['share_of_limit']:.0%}" + " (above)" * row["above_limit"],
@@ -51,7 +62,13 @@ THROUGHPUT: Columns = {
     "peak KV MiB": _mib("peak_kv_bytes"),
 }
 GPU_PEAK: Columns = {"peak MiB beyond the pool": _mib("peak_bytes")}
-DECODE: Columns = {**TOKENS, "new tokens": lambda row: str(row["new_tokens"]), **TIMES}
+DECODE: Columns = {
+    **TOKENS,
+    "new tokens": lambda row: str(row["new_tokens"]),
+    "ms": spread("ms"),
+    "stock ms": spread("stock_ms"),
+    "over stock": spread("speedup"),
+}
 LENGTH: Columns = {
     **CASE,
     **TIMES,
@@ -96,15 +113,17 @@ def show(title: str, rows: Sequence[Row], columns: Columns) -> None:
         print(f"| {' | '.join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])} |", flush=True)
 
 
-def show_against_stock(title: str, rows: Sequence[Row], columns: Columns) -> None:
+def show_against_full(title: str, rows: Sequence[Row], columns: Columns) -> None:
+    """Show cases that were timed beside the full prefills, and then those prefills' own times."""
     show(title, rows, columns)
-    print(f"\nStock attention: {' or '.join(dict.fromkeys(row['stock_attention'] for row in rows))}.")
+    lengths = {row["tokens"]: row for row in rows}
+    show("A speed-up is over the reference, our fastest full prefill", list(lengths.values()), FULL)
     if any(row["above_limit"] for row in rows):
-        print("(above): faster than its FLOPs explain, by noise or a slow stock pass. Cite the FLOP limit.")
+        print("\n(above): faster than its FLOPs explain, by noise or a slow reference. Cite the FLOP limit.")
 
 
 def show_prefill(rows: Sequence[Row]) -> None:
-    show_against_stock("Time to first token", rows, PREFILL)
+    show_against_full("Time to first token", rows, PREFILL)
     flat = [row | row["usage"] | {name: number(ms) for name, ms in row["phases_ms"].items()} for row in rows]
     names = dict.fromkeys(name for row in rows for name in (*row["usage"], *row["phases_ms"]))
 

@@ -16,10 +16,10 @@ import torch
 
 from chunkreuse import Chunk, Engine, InputError, Method, Prompt, Text
 from chunkreuse.benchmark.cases import Shape, random_spans
-from chunkreuse.benchmark.speed import stock_generate
+from chunkreuse.benchmark.speed import stock_generate, unstoppable_answer
 from chunkreuse.clock import now_ms
-from chunkreuse.engine.generation import Answer
-from chunkreuse.engine.scheduler import Scheduler, Ticket
+from chunkreuse.engine.request import Request
+from chunkreuse.engine.scheduler import Scheduler
 from chunkreuse.metrics.timing import Row
 
 STOCK = "stock generate"
@@ -135,21 +135,21 @@ def _serve(engine: Engine, traffic: Traffic, method: Method, trial: _Trial) -> N
     session.reset()
     for prompt in traffic.history:
         session.warm(prompt, method)
-    arrivals: dict[Ticket, float] = {}
+    arrivals: dict[Request, float] = {}
     trial.start()
     while trial.pending or arrivals:
         for arrival, prompt in trial.arrived(idle=not arrivals):
-            ticket = session.ticket(prompt, method)
-            ticket.answer = Answer(None, (), traffic.new_tokens, ())  # no end token stops it
-            arrivals[ticket] = arrival
-            scheduler.submit([ticket])
+            answer = unstoppable_answer(traffic.new_tokens)
+            request = session.answer_request(prompt, method, answer, keep_result=True)
+            arrivals[request] = arrival
+            scheduler.submit(request)
         finished = scheduler.step()
         now = now_ms(engine.device)
-        own = sum(ticket.result.own_bytes for ticket in [*scheduler.running, *finished])
+        own = sum(request.result.own_bytes for request in [*scheduler.running, *finished])
         trial.peak_kv_bytes = max(trial.peak_kv_bytes, store.device_bytes + own)
-        for ticket in finished:
-            trial.served(arrivals.pop(ticket), ticket.first_ms, now)
-            trial.reused += ticket.result.usage.reused
+        for request in finished:
+            trial.served(arrivals.pop(request), request.first_ms, now)
+            trial.reused += request.result.usage.reused
 
 
 def _serve_stock(engine: Engine, traffic: Traffic, trial: _Trial) -> None:

@@ -48,7 +48,7 @@ MODES = """modes:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="chunkreuse-benchmark",
-        description="Time the engine against stock transformers, in interleaved runs on random tokens.",
+        description="Time methods against full recomputation, in interleaved runs on random tokens.",
         epilog=MODES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

@@ -21,4 +21,4 @@ class Trained:
 
     @cached_property
     def frozen(self) -> Frozen:
-        return Frozen(self.model, self._architecture, cpu_products=self._products)
+        return Frozen(self.model, self._architecture, products=self._products)

@@ -39,7 +39,6 @@ def environment(device: str) -> dict[str, Any]:
 
 
 def hardware(device: str) -> str:
-    """Times are comparable only where this is equal."""
     if device.startswith("cuda"):
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
@@ -47,10 +46,17 @@ def hardware(device: str) -> str:
 
 
 def hardware_of(engine: Engine) -> str:
-    """Reading weights in for each pass takes far longer than the pass, so it counts as other hardware."""
-    names = " + ".join(hardware(str(device)) for device in engine.runtime.devices)
+    """Name the engine's devices, and whatever else changes all its times. Only equal names are compared."""
+    runtime = engine.runtime
+    parts = [" + ".join(hardware(str(device)) for device in runtime.devices)]
+    if runtime.runner.products.in_use:
+        parts.append(f"{runtime.runner.products.backend} products")
+    if runtime.graphs and runtime.graphs.working:
+        parts.append("CUDA graphs")
     homes = {"disk" if isinstance(each.home, Path) else "host" for each in offloaded(engine.model).values()}
-    return names + (f", weights offloaded to {' and '.join(sorted(homes))}" if homes else "")
+    if homes:
+        parts.append(f"weights offloaded to {' and '.join(sorted(homes))}")
+    return ", ".join(parts)
 
 
 @cache

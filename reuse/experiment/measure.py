@@ -107,9 +107,9 @@ def compare(
     parted = [(each, query) for each, query in zip(measured, queries, strict=True) if each.parts]
     requests = [Request.going_on_from(each.served.result, query.answer(engine)) for each, query in parted]
     scheduler.serve(engine.runtime, requests)
-    for (each, _), request in zip(parted, requests, strict=True):
-        each.tokens = tuple(request.generation.tokens)
-        each.stopped = request.generation.stopped
+    for (own, _), request in zip(parted, requests, strict=True):
+        own.tokens = tuple(request.generation.tokens)
+        own.stopped = request.generation.stopped
     return measured
 
 

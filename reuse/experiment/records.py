@@ -90,8 +90,8 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 
 def made_by(summary: dict[str, Any]) -> dict[str, Any]:
     """What a job ran from, with empty values for whatever its release did not record."""
-    unknown = {"inputs": None, "files": {}, "source": None, "modules": {}, "mixed": False, "launched": ""}
-    return unknown | summary.get("made_by", {})
+    unknown: dict[str, Any] = {"inputs": None, "files": {}, "source": None, "modules": {}}
+    return unknown | {"mixed": False, "launched": ""} | summary.get("made_by", {})
 
 
 def job_settings(config: dict[str, Any], sampling: dict[str, Any] | None) -> dict[str, Any]:

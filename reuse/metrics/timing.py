@@ -26,7 +26,7 @@ def time_ms(work: Callable[[], object], device: Devices) -> float:
     return timed(work, device)[1]  # the result is freed off the clock
 
 
-def interleave(timers: Sequence[Callable[[], float]], repeats: int) -> list[list[float]]:
+def interleave(timers: Sequence[Callable[[], T]], repeats: int) -> list[list[T]]:
     """Each timer's samples. They take turns, so drift hits all alike. The first round is dropped."""
     rounds = [[timer() for timer in timers] for _ in range(1 + repeats)]
     return [list(samples) for samples in zip(*rounds[1:], strict=True)]
@@ -38,10 +38,14 @@ def quantiles(samples: Sequence[float]) -> Row:
     return {"p10": low, "median": median, "p90": high, "samples": list(samples)}
 
 
-def compare(ours: Sequence[float], stock: Sequence[float]) -> Row:
-    """A speed-up is taken within each round."""
-    ratios = [theirs / mine for mine, theirs in zip(ours, stock, strict=True)]
-    return {"ms": quantiles(ours), "stock_ms": quantiles(stock), "speedup": quantiles(ratios)}
+def speedup(ours: Sequence[float], theirs: Sequence[float]) -> Row:
+    """Give the quantiles of their time over ours, taken within each round."""
+    return quantiles([other / own for own, other in zip(ours, theirs, strict=True)])
+
+
+def compare(ours: Sequence[float], theirs: Sequence[float], name: str = "reference") -> Row:
+    """Give both times, theirs under `name`, and our speed-up."""
+    return {"ms": quantiles(ours), f"{name}_ms": quantiles(theirs), "speedup": speedup(ours, theirs)}
 
 
 def peak_bytes(work: Callable[[], object], device: Devices) -> int:

@@ -9,7 +9,7 @@ from itertools import combinations, count
 from typing import Any, NamedTuple
 
 from chunkreuse.errors import InputError
-from chunkreuse.prompt.held import Held
+from chunkreuse.prompt.placeholders import Placeholders
 from chunkreuse.prompt.spans import Span
 from chunkreuse.prompt.template import PLACEHOLDER, SEPARATOR, Message, Template, placeholder, text_of
 
@@ -34,7 +34,9 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def fitted(template: Template, chat: Chat, options: Mapping[str, Any], held: Held) -> tuple[Chat, str]:
+def fitted(
+    template: Template, chat: Chat, options: Mapping[str, Any], placeholders: Placeholders
+) -> tuple[Chat, str]:
     """The chat as the template takes it, and its text."""
     changes: dict[Callable[[Chat], Chat], str] = {
         _with_content: "",
@@ -54,7 +56,7 @@ def fitted(template: Template, chat: Chat, options: Mapping[str, Any], held: Hel
         for change in chosen:
             changed = change(changed)
         try:
-            text = _shown(template, changed, options, held)
+            text = _shown(template, changed, options, placeholders)
         except InputError as error:
             faults[chosen] = error
             continue
@@ -65,10 +67,14 @@ def fitted(template: Template, chat: Chat, options: Mapping[str, Any], held: Hel
     raise faults[()]
 
 
-def _shown(template: Template, chat: Chat, options: Mapping[str, Any], held: Held) -> str:
+def _shown(template: Template, chat: Chat, options: Mapping[str, Any], placeholders: Placeholders) -> str:
     """The chat's text, once a copy with a mark on each item has shown that none is lost."""
-    text, numbers = template.apply(*chat, **options), count(len(held.items))
-    marks = {placeholder(number): "span" for number, item in enumerate(held.items) if isinstance(item, Span)}
+    text, numbers = template.apply(*chat, **options), count(len(placeholders.items))
+    marks = {
+        placeholder(number): "span"
+        for number, item in enumerate(placeholders.items)
+        if isinstance(item, Span)
+    }
 
     def marked(item: str, kind: str) -> str:
         mark = placeholder(next(numbers))

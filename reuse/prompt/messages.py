@@ -15,7 +15,7 @@ from typing import Any
 
 from chunkreuse.errors import InputError
 from chunkreuse.prompt.fallbacks import Chat, as_json, fitted
-from chunkreuse.prompt.held import Held
+from chunkreuse.prompt.placeholders import Placeholders
 from chunkreuse.prompt.reading import read_messages, read_tools
 from chunkreuse.prompt.spans import Chunk, Span, Text
 from chunkreuse.prompt.template import Message, Template, placeholder, probe, text_of
@@ -30,16 +30,21 @@ def chat_spans(
     messages: object, tokenizer: Any, tools: object, today: date | None, options: Mapping[str, Any]
 ) -> list[Span]:
     _check(tokenizer, today, options)
-    template, held = Template(tokenizer, today), Held(tokenizer)
+    template, placeholders = Template(tokenizer, today), Placeholders(tokenizer)
     chat = Chat(read_messages(messages), read_tools(tools))
     try:
-        chat = Chat(*held.hide([list(_in_form(template, chat, held)), chat.tools]))
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **held.hide(options)}
+        chat = Chat(*placeholders.hide([list(_in_form(template, chat, placeholders)), chat.tools]))
+        options = {
+            "add_generation_prompt": not options.get("continue_final_message"),
+            **placeholders.hide(options),
+        }
     except RecursionError:
         raise InputError("a message, a tool or an option nests too deep") from None
-    chat, text = fitted(template, chat, options, held)
-    before = _before_question(template, chat, options, placeholder(len(held.items)))
-    return _with_question(held.spans(text), _ids(held.spans(text[: common_length(text, before)])))
+    chat, text = fitted(template, chat, options, placeholders)
+    before = _before_question(template, chat, options, placeholder(len(placeholders.items)))
+    return _with_question(
+        placeholders.spans(text), _ids(placeholders.spans(text[: common_length(text, before)]))
+    )
 
 
 def _check(tokenizer: Any, today: object, options: Mapping[str, Any]) -> None:
@@ -60,7 +65,7 @@ def _check(tokenizer: Any, today: object, options: Mapping[str, Any]) -> None:
         )
 
 
-def _in_form(template: Template, chat: Chat, held: Held) -> Iterator[Message]:
+def _in_form(template: Template, chat: Chat, placeholders: Placeholders) -> Iterator[Message]:
     """Each message, with its content and its calls' arguments in a form that the template reads."""
     reads_parts = cache(lambda role: _reads_parts(template, role))
     arguments = cache(lambda: _arguments_form(template, chat.tools))
@@ -69,9 +74,11 @@ def _in_form(template: Template, chat: Chat, held: Held) -> Iterator[Message]:
             texts = [part["text"] if isinstance(part, dict) else part for part in parts]
             objects = parts and all(isinstance(part, dict) for part in parts)
             # A template may trim such parts and put them end to end, where two could spell a special token.
-            literal = objects and held.special.search("".join(map(str.strip, held.hide(texts))))
+            literal = objects and placeholders.special.search(
+                "".join(map(str.strip, placeholders.hide(texts)))
+            )
             if not objects or literal or not reads_parts(message["role"]):
-                message["content"] = held.join(texts)
+                message["content"] = placeholders.join(texts)
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = arguments()(call["function"]["arguments"])
         yield message

@@ -10,7 +10,7 @@ from torch import Tensor
 from chunkreuse.errors import InputError
 from chunkreuse.kernels.layout import State
 from chunkreuse.store.index import Entry, Pins
-from chunkreuse.store.store import Below, Handle, Store
+from chunkreuse.store.store import Handle, LowerTierEntry, Store
 
 
 class Lease:
@@ -20,7 +20,7 @@ class Lease:
     """
 
     def __init__(self, store: Store, promote: bool = True) -> None:
-        self.found: dict[str, Handle | Below] = {}
+        self.found: dict[str, Handle | LowerTierEntry] = {}
         self.pins = Pins()
         self._store, self._promote = store, promote
 

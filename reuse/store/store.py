@@ -50,7 +50,7 @@ class Handle:
 
 
 @dataclass(frozen=True, eq=False)
-class Below:
+class LowerTierEntry:
     """An entry that was found in a lower tier. It can be loaded even if that tier drops it."""
 
     entry: Entry
@@ -149,7 +149,7 @@ class Store:
         """In any tier."""
         return key in self.index.entries or key in self.host.entries or bool(self.disk and key in self.disk)
 
-    def find(self, key: str) -> Handle | Below | None:
+    def find(self, key: str) -> Handle | LowerTierEntry | None:
         """This moves nothing, and counts as no use."""
         if (entry := self.index.entries.get(key)) is not None:
             return self.handle(entry)
@@ -158,7 +158,7 @@ class Store:
         except CorruptEntry as corrupt:
             self._reject(corrupt)
             return None
-        return None if source is None else Below(Entry(key, source.tokens, source.positions), source)
+        return None if source is None else LowerTierEntry(Entry(key, source.tokens, source.positions), source)
 
     def handle(self, entry: Entry) -> Handle:
         """Of an entry that has pages."""
@@ -172,9 +172,9 @@ class Store:
             )
         return handle
 
-    def take(self, found: Handle | Below, pins: Pins, promote: bool) -> Handle:
+    def take(self, found: Handle | LowerTierEntry, pins: Pins, promote: bool) -> Handle:
         """Pin an entry. One from a lower tier is readable after `wait`, and stays if `promote`."""
-        if isinstance(found, Below):
+        if isinstance(found, LowerTierEntry):
             found = self._bring_up(found, pins)
         if self.index.holds(found.entry):
             self.index.pin(pins, found.entry)
@@ -248,7 +248,7 @@ class Store:
             del self._unread[entry]
         self._loading = None
 
-    def _bring_up(self, found: Below, pins: Pins) -> Handle:
+    def _bring_up(self, found: LowerTierEntry, pins: Pins) -> Handle:
         key, namesake = found.entry.key, self.index.entries.get(found.entry.key)
         if namesake is not None:  # another request came first
             if self.serves(namesake, found.entry):

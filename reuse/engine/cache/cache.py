@@ -111,7 +111,7 @@ class Cache:
 
     def store_prefix(self, tokens: Tokens, source: Request | None = None) -> list[Hit]:
         """Store exact KV: that of `source`, which must be exact for these tokens, or else computed."""
-        return self._prefixes.store(tokens, source and kv_of(source))
+        return self._prefixes.store(tokens, kv_of(source) if source else None)
 
     def store_rows(self, request: Request, slots: Sequence[int]) -> Entry:
         """Store KV as it stands in a request. Only its key finds it again, as no content names it."""

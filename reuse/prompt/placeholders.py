@@ -14,8 +14,11 @@ from chunkreuse.prompt.template import PLACEHOLDER, placeholder
 from chunkreuse.prompt.text import Tokens, encode_markup, encode_text, require_unicode, special_tokens
 
 
-class Held:
-    """Once they are hidden, every special token in the template's text is the template's own."""
+class Placeholders:
+    """Stand-ins for spans and for special tokens that users typed, while a chat template runs.
+
+    Every special token that is left in the template's text is then the template's own.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

@@ -6,12 +6,14 @@ to a few sizes, which the next prompt meets again.
 
 from __future__ import annotations
 
+from itertools import product
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from chunkreuse.kernels import trial
 from chunkreuse.kernels.attention import Visible
 from chunkreuse.kernels.torch_private import onednn_linear
 
@@ -31,10 +33,10 @@ class _Block(NamedTuple):
 _blocks: WeakKeyDictionary[Visible, list[_Block]] = WeakKeyDictionary()  # the layers of a pass share them
 
 
-def suits(query: Tensor, keys: Tensor) -> bool:
-    """Say whether there is enough work for this to be quicker than SDPA's kernel."""
-    queries = len(query) * query.shape[1] // keys.shape[1]
-    return min(queries, BLOCK_QUERIES) * len(keys) >= LEAST_SCORES
+def suits(device: torch.device, dtype: torch.dtype, queries: int, keys: int) -> bool:
+    """Say whether this is quicker than SDPA's kernel, with so many queries and keys for each KV head."""
+    enough = min(queries, BLOCK_QUERIES) * keys >= LEAST_SCORES
+    return enough and device.type == "cpu" and dtype == torch.float32 and trial.prefers_onednn()
 
 
 def attention(
@@ -72,6 +74,25 @@ def attention(
             mixed = onednn_linear(weights, values[head, block.keys].T).unflatten(0, (-1, group))
             out[block.queries.start // group : block.queries.stop // group, head] = mixed
     return out[:rows].flatten(1, 2)
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """Give what `attention.dense` does, for the many queries of a batch that share some keys."""
+    out = torch.empty(q.shape)
+    lse = torch.empty(q.shape[:3])
+    for part, head in product(*map(range, q.shape[:2])):
+        keys = (k[part, head] * scale).contiguous()
+        values = v[part, head].contiguous()
+        for first in range(0, q.shape[2], 2 * BLOCK_QUERIES):
+            rows = slice(first, first + 2 * BLOCK_QUERIES)
+            scores = onednn_linear(q[part, head, rows], keys)
+            if mask is not None:
+                scores += mask[part, 0, rows]
+            peaks = scores.amax(-1)
+            weights = _softmax_(scores, None)
+            lse[part, head, rows] = peaks - weights.amax(-1).log_()
+            out[part, head, rows] = onednn_linear(weights, values.T)
+    return out, lse
 
 
 def _by_head(rows: Tensor, step: int) -> Tensor:

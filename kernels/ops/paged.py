@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from chunkreuse.kernels import attention_onednn
 from chunkreuse.kernels.attention import dense
 from chunkreuse.kernels.rotation import Rope
 from chunkreuse.kernels.runs import AttentionSpec, KeySet, Reader, RunTable, attending, groups, tables
 from chunkreuse.kernels.torch_private import copy_each
 
 HIDDEN = -1e30  # finite, so that a part with every key hidden gets no weight rather than NaN
+ONEDNN_QUERIES = 256  # with fewer for a run, one call of SDPA's kernel beats a call of oneDNN for each head
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -55,6 +57,7 @@ class _Call:
     count: int = 1
     step: int = 0
     mask: Tensor | None = None
+    by_onednn: bool = False
     query: Tensor = field(init=False)
 
     def absorb(self, other: _Call) -> bool:
@@ -97,6 +100,9 @@ class _Products:
         for call in self._calls:
             pairs = slice(call.pair, call.pair + call.count * call.pairs)
             call.mask = self._mask(call, pairs)
+            queries = call.pairs * self._group
+            if queries >= ONEDNN_QUERIES:
+                call.by_onednn = attention_onednn.suits(like.device, like.dtype, queries, call.keys)
             call.query = (
                 self._queries[:, pairs].view(self._kv_heads, call.count, -1, self._dim).transpose(0, 1)
             )
@@ -134,7 +140,10 @@ class _Products:
             offset = kv.storage_offset() + (row or 0) * width
             keys = kv.as_strided(shape, strides, offset)
             values = kv.as_strided(shape, strides, offset + kv.stride(0))
-            results += dense(call.query, keys, values, call.mask, spec.scale, spec.softcap)
+            if call.by_onednn and spec.softcap is None:
+                results += attention_onednn.dense(call.query, keys, values, call.mask, spec.scale)
+            else:
+                results += dense(call.query, keys, values, call.mask, spec.scale, spec.softcap)
         copy_each(self._results, results)
         logs = self._lse.take(self._sources).add_(self._absent)
         if spec.sinks is None:

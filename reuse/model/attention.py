@@ -10,7 +10,6 @@ from chunkreuse.kernels import Kernels, attention_onednn
 from chunkreuse.kernels.attention import Visible, with_sinks
 from chunkreuse.kernels.runs import AttentionSpec
 from chunkreuse.kernels.torch_private import sdpa_backend
-from chunkreuse.model.cpu.products import prefers_onednn
 
 DENSE_SHARE = 0.85  # past this share of the rows, computing all on the unmasked causal path is quicker
 
@@ -29,8 +28,9 @@ def causal_attention(
     kernels: Kernels, spec: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor, visible: Visible
 ) -> tuple[Tensor, str]:
     """Give the output, and the name of its back end. Tensors are `[rows or tokens, heads, width]`."""
-    on_cpu = not kernels.triton and query.is_cpu and query.dtype == keys.dtype == torch.float32
-    if on_cpu and attention_onednn.suits(query, keys) and prefers_onednn():
+    queries = len(query) * query.shape[1] // keys.shape[1]
+    by_onednn = attention_onednn.suits(keys.device, keys.dtype, queries, len(keys))
+    if by_onednn and not kernels.triton and query.dtype == keys.dtype:
         out = attention_onednn.attention(query, keys, values, visible, spec.scale, spec.softcap, spec.sinks)
         return out, "onednn"
     if keys.shape[2] != values.shape[2]:  # expanded from a latent. The other kernels take one width

@@ -10,15 +10,14 @@ from serving import HISTORY, REQUEST, STORE, TOLERANCE, distance, stock_logits, 
 from torch.testing import assert_close
 
 from chunkreuse import Engine, InputError, Method
-from chunkreuse.kernels import attention_onednn, torch_private
+from chunkreuse.kernels import attention_onednn, paged, torch_private, trial
 from chunkreuse.kernels.attention import Visible
 from chunkreuse.kernels.linear import FBGEMM, ONEDNN, PACKED_ONEDNN, TORCH, fits_fp16
 from chunkreuse.methods import CacheBlend
-from chunkreuse.model import attention
 from chunkreuse.model.cpu import memory, products
 
 pytestmark = pytest.mark.skipif(not torch_private.has_fbgemm(), reason="this build of torch has no FBGEMM")
-EVEN = dict.fromkeys(products.PREFERRED, 1.0)
+EVEN = dict.fromkeys(trial.PREFERRED, 1.0)
 
 
 @pytest.fixture
@@ -27,8 +26,9 @@ def quick(monkeypatch):
 
     def turn_on(times=EVEN):
         monkeypatch.setattr(products, "LEAST_WEIGHT", 0)
-        monkeypatch.setattr(products, "trial_times", lambda: times)
-        monkeypatch.setattr(attention, "prefers_onednn", lambda: True)
+        monkeypatch.setattr(trial, "times", lambda: times)
+        monkeypatch.setattr(trial, "prefers_onednn", lambda: True)
+        monkeypatch.setattr(paged, "ONEDNN_QUERIES", 0)
         monkeypatch.setattr(attention_onednn, "LEAST_SCORES", 0)
         monkeypatch.setattr(attention_onednn, "BLOCK_QUERIES", 32)
 
@@ -107,7 +107,7 @@ def test_the_back_end_is_chosen_by_its_time_and_a_near_tie_goes_to_the_preferred
 
 
 def test_every_back_end_of_this_build_is_timed():
-    assert list(products.trial_times()) == list(products.PREFERRED)
+    assert list(trial.times()) == list(trial.PREFERRED)
 
 
 @pytest.mark.parametrize(
@@ -181,3 +181,15 @@ def test_blocked_attention_is_softmax_attention(quick, window, softcap, sink, ro
     weights = scores.exp() * ((back >= 0) & (back < (window or 150)))
     weights /= weights.sum(-1, keepdim=True) + (sinks.exp()[:, None] if sink else 0)
     assert_close(ours, torch.einsum("rht,thd->rhd", weights, values))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_shared_keys_get_softmax_attention_and_its_log_sum_exp(quick, masked):
+    quick()
+    torch.manual_seed(0)
+    query = 30 * torch.randn(2, 3, 150, 8)  # so that most weights underflow
+    keys, values = torch.randn(2, 2, 20, 3, 8).transpose(2, 3)
+    mask = paged.HIDDEN * (torch.rand(2, 1, 150, 20) < 0.3) if masked else None
+    scores = 0.4 * query @ keys.mT + (mask if masked else 0)
+    expected = scores.softmax(-1) @ values, scores.logsumexp(-1)
+    assert_close(attention_onednn.dense(query, keys, values, mask, 0.4), expected, atol=1e-4, rtol=1e-5)

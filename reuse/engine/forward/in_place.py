@@ -7,10 +7,13 @@ from torch import Tensor
 from chunkreuse.engine.forward.step import Step, Task
 from chunkreuse.engine.kv.request_kv import RequestKV
 from chunkreuse.engine.kv.slots import Slots
+from chunkreuse.kernels import attention_onednn
 from chunkreuse.kernels.runs import Reader
 
 # With more rows, gathering one layer at a time costs less than masks and merges do.
 MOST_ROWS = 128
+# From so many queries for each KV head, oneDNN on a gathered layer repays the copy.
+ONEDNN_QUERIES = 96
 # The torch kernels make a call for each run of stored tokens, so they gather short prompts and short runs.
 LEAST_TOKENS = 256
 RUN_TOKENS = 32
@@ -27,6 +30,8 @@ class InPlaceStep(Step):
             return False
         if kv.runtime.kernels.triton:
             return True
+        if _onednn_is_quicker(kv, len(task.rows)):
+            return False
         stored = kv.placement.stored_count
         if len(kv.stretches) > FREE_RUNS + stored // RUN_TOKENS:
             return False
@@ -40,7 +45,7 @@ class InPlaceStep(Step):
         self.attended = list(self.computed)
         if self.stops_early(self._last):
             self.attended[-1] = Slots(self.rows.host[self.count - self.logits :], self.kv.runtime.device)
-        self.kv.meter.backends.add(f"paged {self.kv.runtime.kernels.attention_name}")
+        self.kv.meter.backends.add("paged triton" if self.kv.runtime.kernels.triton else "paged")
 
     def reader(self, whole_last_layer: bool = False) -> Reader:
         """Describe this step to the paged kernel."""
@@ -57,3 +62,12 @@ class InPlaceStep(Step):
     def narrow(self, index: int) -> None:
         self.rows = self.attended[index]
         self.keep = None
+
+
+def _onednn_is_quicker(kv: RequestKV, rows: int) -> bool:
+    architecture = kv.runtime.architecture
+    queries = rows * architecture.heads // architecture.kv_heads
+    layout = kv.runtime.layouts[0]
+    return queries >= ONEDNN_QUERIES and attention_onednn.suits(
+        layout.device, layout.dtype, queries, kv.length
+    )

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
-from statistics import geometric_mean
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from chunkreuse.clock import now_ms
-from chunkreuse.kernels.linear import FBGEMM, ONEDNN, PACKED_ONEDNN, TORCH, Backend, Product, multiply
+from chunkreuse.kernels import trial
+from chunkreuse.kernels.linear import TORCH, Backend, Product, multiply
 from chunkreuse.model.cpu.memory import has_room
 
 LEAST_WEIGHT = 2**15  # numbers. For a smaller weight, another library's call costs more than it saves
-PREFERRED = (FBGEMM, PACKED_ONEDNN, ONEDNN, TORCH)
-# A later back end must be this many times as quick to displace an earlier one, so that noise does not choose.
-MARGIN = 1.3
-TRIAL_SHAPE = (1536, 1024)
-TRIAL_ROWS = (4, 32, 256)
-TRIAL_REPEATS = 5
 
 
 class Products:
@@ -29,7 +22,9 @@ class Products:
         self._weights = [weight.detach() for weight in model.parameters() if is_plain(weight)]
         self._storages = {weight.untyped_storage().data_ptr() for weight in self._weights}
         size = sum(weight.nbytes for weight in self._weights)
-        self._fitting = [each for each in PREFERRED if not each.copy_share or has_room(size, each.copy_share)]
+        self._fitting = [
+            each for each in trial.PREFERRED if not each.copy_share or has_room(size, each.copy_share)
+        ]
         self._products: dict[tuple[object, ...], Product] = {}
         self._used: set[str] = set()
 
@@ -69,33 +64,10 @@ class Products:
                 vars(module)["forward"] = self.of(module.weight, module.bias)
 
     def _choose(self, weight: Tensor) -> Backend:
-        times = trial_times()
-        usable = [each for each in self._fitting if each in times and each.accepts(weight)]
-        least = min(times[each] for each in usable)
-        return next(each for each in usable if times[each] <= MARGIN * least)
+        usable = [each for each in self._fitting if each in trial.times() and each.accepts(weight)]
+        return trial.quickest(usable)
 
 
 def is_plain(weight: Tensor) -> bool:
     """Say whether a weight is an ordinary fp32 parameter on the CPU: not quantised, and not offloaded."""
     return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
-
-
-@cache
-def prefers_onednn() -> bool:
-    """Say whether oneDNN beats torch's own product on weights that are not packed, such as keys."""
-    times = trial_times()
-    return ONEDNN in times and times[ONEDNN] * MARGIN < times[TORCH]
-
-
-@cache
-def trial_times() -> dict[Backend, float]:
-    """Time each back end that this build of torch has, in milliseconds. They take turns."""
-    weight = torch.ones(TRIAL_SHAPE, dtype=torch.float32, device="cpu")
-    products = {backend: backend.prepare(weight, None) for backend in PREFERRED if backend.is_available()}
-    least = {backend: dict.fromkeys(TRIAL_ROWS, torch.inf) for backend in products}
-    for rows in TRIAL_ROWS * TRIAL_REPEATS:
-        for backend, product in products.items():
-            start = now_ms()
-            product(weight[:rows])
-            least[backend][rows] = min(least[backend][rows], now_ms() - start)
-    return {backend: geometric_mean(times.values()) for backend, times in least.items()}

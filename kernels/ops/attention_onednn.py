@@ -6,8 +6,9 @@ to a few sizes, which the next prompt meets again.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,7 +26,7 @@ LEAST_SCORES = 60_000
 
 
 class _Block(NamedTuple):
-    queries: slice
+    rows: slice
     keys: slice
     masks: list[tuple[slice, Tensor]]  # to add to some columns of its scores
 
@@ -52,28 +53,57 @@ def attention(
 
     The arguments and the output are `[rows or tokens, heads, width]`. Values may have a width of their own.
     """
-    rows, heads, _ = query.shape
-    kv_heads = keys.shape[1]
-    group = heads // kv_heads
-    if visible not in _blocks:
-        _blocks[visible] = _plan_blocks(visible, group)
-    # The heads of a group become extra rows, so that keys are read once and never repeated.
-    queries = _by_head(query.unflatten(1, (kv_heads, group)), ROW_STEP).flatten(1, 2)
-    queries.mul_(scale / (softcap or 1))
-    keys = _by_head(keys, KEY_STEP)
-    values = _by_head(values, KEY_STEP)
-    out = query.new_empty(queries.shape[1] // group, kv_heads, group, values.shape[2])
-    for head in range(kv_heads):
-        for block in _blocks[visible]:
-            scores = onednn_linear(queries[head, block.queries], keys[head, block.keys])
-            if softcap is not None:
-                scores.tanh_().mul_(softcap)
-            for columns, mask in block.masks:
-                scores.view(len(mask), group, -1)[..., columns].add_(mask)
-            weights = _softmax_(scores, None if sinks is None else sinks.view(kv_heads, group)[head])
-            mixed = onednn_linear(weights, values[head, block.keys].T).unflatten(0, (-1, group))
-            out[block.queries.start // group : block.queries.stop // group, head] = mixed
-    return out[:rows].flatten(1, 2)
+    queries, keys, values = _lay_out(query, keys, values, scale / (softcap or 1))
+    out = queries.new_empty(queries.shape[1], queries.shape[0], queries.shape[2], values.shape[2])
+    blocks = _blocks_of(visible, queries.shape[2])
+    heads = zip(queries.unbind(), keys.unbind(), values.unbind(), _by_kv_head(sinks, keys), strict=True)
+    for head, (head_queries, head_keys, head_values, head_sinks) in enumerate(heads):
+        for block in blocks:
+            weights = _weights(head_queries, head_keys, block, softcap, head_sinks)
+            out[block.rows, head] = onednn_linear(weights, head_values[block.keys].T)
+    return out[: query.shape[0]].flatten(1, 2)
+
+
+class Differentiable(torch.autograd.Function):
+    """`attention` with no soft cap. The backward pass computes each block's weights again, and keeps none."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        visible: Visible,
+        scale: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        out = attention(query, keys, values, visible, scale, None, sinks)
+        context.save_for_backward(query, keys, values, out)
+        context.settings = visible, scale, sinks
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, given_keys, given_values, out = context.saved_tensors
+        visible, scale, sinks = context.settings
+        queries, keys, values = _lay_out(query, given_keys, given_values, scale)
+        to_out = _by_group(gradient, len(keys))
+        mean_effect = _by_group((gradient * out).sum(-1, keepdim=True), len(keys))
+        to_queries = torch.empty_like(queries)
+        to_keys = keys.new_zeros(keys.mT.shape)
+        to_values = values.new_zeros(values.mT.shape)
+        for head, head_sinks in enumerate(_by_kv_head(sinks, keys)):
+            for block in _blocks_of(visible, queries.shape[2]):
+                rows = head, block.rows
+                seen = head, block.keys
+                weights = _weights(queries[head], keys[head], block, None, head_sinks)
+                to_scores = onednn_linear(to_out[rows], values[seen]).sub_(mean_effect[rows]).mul_(weights)
+                to_queries[rows] = onednn_linear(to_scores, keys[seen].T)
+                to_keys[head, :, block.keys] += _sum_over_rows(queries[rows], to_scores)
+                to_values[head, :, block.keys] += _sum_over_rows(to_out[rows], weights)
+        to_query = to_queries.mul_(scale).transpose(0, 1)[: len(query)].flatten(1, 2)
+        to_kv = (each.permute(2, 0, 1)[: len(given_keys)] for each in (to_keys, to_values))
+        return to_query, *to_kv, None, None, None
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
@@ -89,26 +119,61 @@ def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
             if mask is not None:
                 scores += mask[part, 0, rows]
             peaks = scores.amax(-1)
-            weights = _softmax_(scores, None)
+            weights = torch.softmax(scores, -1, out=scores)
             lse[part, head, rows] = peaks - weights.amax(-1).log_()
             out[part, head, rows] = onednn_linear(weights, values.T)
     return out, lse
 
 
+def _lay_out(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Copy the inputs so that each KV head's share is contiguous, and scale the queries."""
+    return _by_group(query, keys.shape[1]).mul_(scale), _by_head(keys, KEY_STEP), _by_head(values, KEY_STEP)
+
+
+def _by_group(rows: Tensor, kv_heads: int) -> Tensor:
+    """Give `[kv_heads, rows, group, width]`. A group's heads share one product, so keys are read once."""
+    return _by_head(rows.unflatten(1, (kv_heads, -1)), ROW_STEP)
+
+
 def _by_head(rows: Tensor, step: int) -> Tensor:
     """Copy `[rows, kv_heads, ...]` to `[kv_heads, rows, ...]`, padded with zeros to a multiple of `step`."""
-    padded = rows.new_empty(rows.shape[1], _round_up(len(rows), step), *rows.shape[2:])
-    padded[:, : len(rows)] = rows.transpose(0, 1)
-    padded[:, len(rows) :] = 0
+    count, kv_heads, *rest = rows.shape
+    padded = rows.new_empty(kv_heads, _round_up(count, step), *rest)
+    padded.narrow(1, 0, count).copy_(rows.transpose(0, 1))
+    if count % step:
+        padded[:, count:].zero_()
     return padded
 
 
-def _softmax_(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """Turn scores into weights in place. `sinks` has a logit for each head of the group."""
+def _by_kv_head(sinks: Tensor | None, keys: Tensor) -> Sequence[Tensor | None]:
+    kv_heads = keys.shape[0]
+    return [None] * kv_heads if sinks is None else sinks.view(kv_heads, -1).unbind()
+
+
+def _weights(
+    queries: Tensor, keys: Tensor, block: _Block, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Give a block's attention weights for one KV head, `[rows, group, keys]`."""
+    scores = onednn_linear(queries[block.rows], keys[block.keys])
+    if softcap is not None:
+        scores.tanh_().mul_(softcap)
+    for columns, mask in block.masks:
+        scores[..., columns].add_(mask)
     if sinks is None:
         return torch.softmax(scores, -1, out=scores)
-    totals = torch.logaddexp(scores.logsumexp(-1).view(-1, len(sinks)), sinks)
-    return scores.sub_(totals.view(-1, 1)).exp_()
+    totals = torch.logaddexp(scores.logsumexp(-1), sinks)
+    return scores.sub_(totals[..., None]).exp_()
+
+
+def _sum_over_rows(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply `[rows, group, width]` and `[rows, group, keys]` to `[width, keys]`."""
+    return onednn_linear(left.flatten(0, 1).T.contiguous(), right.flatten(0, 1).T)
+
+
+def _blocks_of(visible: Visible, group: int) -> list[_Block]:
+    if visible not in _blocks:
+        _blocks[visible] = _plan_blocks(visible, group)
+    return _blocks[visible]
 
 
 def _plan_blocks(visible: Visible, group: int) -> list[_Block]:
@@ -120,16 +185,16 @@ def _plan_blocks(visible: Visible, group: int) -> list[_Block]:
     for first in range(0, rows, size):
         start = visible.start[padded[first : first + size], None, None]
         stop = visible.stop[padded[first : first + size], None, None]
-        low = int(start[0]) // KEY_STEP * KEY_STEP
-        high = _round_up(int(stop[-1]), KEY_STEP)
+        low = int(start.min()) // KEY_STEP * KEY_STEP
+        high = _round_up(int(stop.max()), KEY_STEP)
         # Every row sees the keys between the last start and the first stop, so those need no mask.
         masks = []
-        for left, right in (low, int(start[-1])), (int(stop[0]), high):
+        for left, right in (low, int(start.max())), (int(stop.min()), high):
             columns = torch.arange(left, right)
             if len(columns):
                 mask = torch.where((columns < start) | (columns >= stop), -torch.inf, 0.0)
                 masks.append((slice(left - low, right - low), mask))
-        blocks.append(_Block(slice(first * group, (first + len(stop)) * group), slice(low, high), masks))
+        blocks.append(_Block(slice(first, first + len(stop)), slice(low, high), masks))
     return blocks
 
 

@@ -24,7 +24,7 @@ Product = Callable[[Tensor], Tensor]  # from `[..., inputs]` to `[..., outputs]`
 CHECKED_ROWS = 1024  # of a weight at once, so that the check needs little memory
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Backend:
     """One way to multiply by a fixed weight."""
 

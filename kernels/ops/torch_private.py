@@ -40,7 +40,7 @@ def fbgemm_pack(weight: Tensor, bias: Tensor | None) -> Any:
 
 def fbgemm_linear(x: Tensor, packed: Any) -> Tensor:
     """Multiply by a weight from `fbgemm_pack`. The input, the sums and the output are all in fp32."""
-    return torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+    return torch.ops.quantized.linear_dynamic_fp16.default._op(x, packed)  # skips a slow check in Python
 
 
 def cpu_flash_attention(

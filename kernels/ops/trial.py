@@ -25,6 +25,7 @@ def quickest(candidates: list[Backend]) -> Backend:
     return next(each for each in candidates if found[each] <= MARGIN * least)
 
 
+@cache
 def prefers_onednn() -> bool:
     """Say whether oneDNN beats torch's own product on weights that are not packed, such as keys."""
     return ONEDNN in times() and quickest([TORCH, ONEDNN]) is ONEDNN

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from chunkreuse.kernels import attention_onednn
+from chunkreuse.kernels.attention import Visible
 from chunkreuse.kernels.rotation import Rope, Rotation
 from chunkreuse.model.architecture import LayerSpec
 from chunkreuse.model.attention import is_plain
@@ -29,10 +31,14 @@ class Rows:
         self.slots = slots
         self.lengths = [len(slots), *branch_lengths]
         self._specs = specs
-        self._branch_positions = [
+        branch_positions = [
             prompt_length + torch.arange(length, device=slots.device) for length in branch_lengths
         ]
-        self.positions = torch.cat([slots, *self._branch_positions])
+        self.positions = torch.cat([slots, *branch_positions])
+        self._visible = {
+            window: [Visible.causal(positions, window) for positions in self.positions.split(self.lengths)]
+            for window in {spec.window for spec in specs}
+        }
         prompt_positions = torch.arange(prompt_length, device=slots.device)
         self._prompt_rotations: dict[Rope | None, Rotation] = {}
         self._row_unrotations: dict[Rope | None, Rotation] = {}
@@ -50,13 +56,14 @@ class Rows:
         prompt_kv = rotated(prompt_kv, self._prompt_rotations.get(spec.rope))
         slot_queries, *branch_queries = query.split(self.lengths)
         _, *branch_kvs = kv.split(self.lengths, 1)
+        slots_see, *branches_see = self._visible[spec.window]
         outputs = []
         if len(self.slots):
-            outputs.append(_attend(spec, slot_queries, prompt_kv, self.slots))
-        for branch, positions in enumerate(self._branch_positions):
-            visible = torch.cat([prompt_kv, branch_kvs[branch]], 1)
+            outputs.append(_attend(spec, slot_queries, prompt_kv, slots_see))
+        for branch, visible in enumerate(branches_see):
+            joined = torch.cat([prompt_kv, branch_kvs[branch]], 1)
             watch = partial(look, branch) if look else None
-            outputs.append(_attend(spec, branch_queries[branch], visible, positions, watch))
+            outputs.append(_attend(spec, branch_queries[branch], joined, visible, watch))
         return torch.cat(outputs)
 
 
@@ -71,27 +78,34 @@ def _attend(
     spec: LayerSpec,
     query: Tensor,
     kv: Tensor,
-    positions: Tensor,
+    visible: Visible,
     watch: Callable[[Tensor, Tensor], None] | None = None,
 ) -> Tensor:
-    """Causal attention of `[rows, heads, head_dim]` at `positions`, over KV at positions from 0."""
+    """Attention of `[rows, heads, head_dim]`, over KV at positions from 0."""
+    queries = len(query) * query.shape[1] // kv.shape[2]
+    if (
+        not watch
+        and spec.softcap is None
+        and attention_onednn.suits(kv.device, query.dtype, queries, kv.shape[1])
+    ):
+        return attention_onednn.Differentiable.apply(query, *kv, visible, spec.scale, spec.sinks)
     keys, values = kv.to(query.dtype).transpose(1, 2)  # [kv_heads, tokens, head_dim]
     query = query.transpose(0, 1)  # [heads, rows, head_dim]
     kv_heads, tokens, _ = keys.shape
-    if len(positions) == tokens and is_plain(spec, tokens) and not watch:
+    if query.shape[1] == tokens and is_plain(spec, tokens) and not watch:
         output = scaled_dot_product_attention(
             query[None], keys[None], values[None], is_causal=True, scale=spec.scale, enable_gqa=True
         )
         return output[0].transpose(0, 1)
     # With a mask, plain products take half the time of SDPA's backward pass on a CPU.
-    weights = _weights(spec, query, keys, positions)
+    weights = _weights(spec, query, keys, visible)
     if watch:
         watch(weights.detach(), kv[1].detach())
     output = weights.reshape(kv_heads, -1, tokens) @ values
     return output.view(query.shape).transpose(0, 1)
 
 
-def _weights(spec: LayerSpec, query: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+def _weights(spec: LayerSpec, query: Tensor, keys: Tensor, visible: Visible) -> Tensor:
     """The attention weights, `[heads, rows, tokens]`."""
     heads, rows, _ = query.shape
     kv_heads, tokens, head_dim = keys.shape
@@ -99,9 +113,9 @@ def _weights(spec: LayerSpec, query: Tensor, keys: Tensor, positions: Tensor) ->
     scores = (grouped @ keys.mT).view(heads, rows, tokens)
     if spec.softcap:
         scores = torch.tanh(scores / spec.softcap) * spec.softcap
-    distance = positions[:, None] - torch.arange(tokens, device=positions.device)
-    visible = (distance >= 0) & (distance < (spec.window or tokens))
-    scores = scores + torch.where(visible, 0, -torch.inf).to(scores.dtype)
+    columns = torch.arange(tokens, device=keys.device)
+    seen = (columns >= visible.start[:, None]) & (columns < visible.stop[:, None])
+    scores += torch.where(seen, 0, -torch.inf).to(scores.dtype)
     if spec.sinks is not None:
         sinks = spec.sinks.to(scores.dtype)[:, None, None].expand(heads, rows, 1)
         scores = torch.cat([scores, sinks], 2)

@@ -166,21 +166,31 @@ def test_training_gets_the_same_gradients_and_sees_its_own_updates(quick):
     ("window", "softcap", "sink"), [(None, None, False), (70, 3.0, False), (5, None, True)]
 )
 @pytest.mark.parametrize(("rows", "heads"), [(1, 6), (37, 6), (150, 2)])
-def test_blocked_attention_is_softmax_attention(quick, window, softcap, sink, rows, heads):
+def test_blocked_attention_and_its_gradients_are_those_of_softmax_attention(
+    quick, window, softcap, sink, rows, heads
+):
     quick()
     torch.manual_seed(0)
     slots = torch.randperm(150)[:rows].sort().values
     query, keys, values = torch.randn(rows, heads, 8), torch.randn(150, 2, 8), torch.randn(150, 2, 5)
+    inputs = [x.requires_grad_() for x in (query, keys, values)]
     sinks = torch.randn(heads) if sink else None
-    ours = attention_onednn.attention(query, keys, values, Visible.causal(slots, window), 0.4, softcap, sinks)
+    visible = Visible.causal(slots, window)
+    with torch.no_grad():
+        ours = attention_onednn.attention(*inputs, visible, 0.4, softcap, sinks)
 
     keys, values = (x.repeat_interleave(heads // 2, 1) for x in (keys, values))
     scores = 0.4 * torch.einsum("rhd,thd->rht", query, keys)
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     back = slots[:, None, None] - torch.arange(150)
     weights = scores.exp() * ((back >= 0) & (back < (window or 150)))
-    weights /= weights.sum(-1, keepdim=True) + (sinks.exp()[:, None] if sink else 0)
-    assert_close(ours, torch.einsum("rht,thd->rhd", weights, values))
+    weights = weights / (weights.sum(-1, keepdim=True) + (sinks.exp()[:, None] if sink else 0))
+    expected = torch.einsum("rht,thd->rhd", weights, values)
+    assert_close(ours, expected)
+    if softcap is None:
+        upstream = torch.randn_like(ours)
+        ours = attention_onednn.Differentiable.apply(*inputs, visible, 0.4, sinks)
+        assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (ours, expected)))
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -21,6 +21,11 @@ def _report(mode: str) -> dict[str, Any]:
     return json.loads((runs.RECORDS / "speed" / f"{mode}.json").read_text())
 
 
+def _llamacpp() -> Row:
+    (request,) = _report("prefill")["llamacpp"]["requests"]
+    return request
+
+
 def _case(row: Row) -> str:
     return row["case"] + ("" if row["ratio"] is None else f" {row['ratio']:g}")
 
@@ -32,17 +37,22 @@ def _spread(ratios: Sequence[float]) -> str:
 def speed_tables() -> Iterator[Table]:
     rows = []
     for row in _report("prefill")["prefill"]:
-        times = round(row["ms"]["median"]), _spread(row["speedup"]["samples"])
+        times = round(row["ms"]["median"]), _spread(row["speedup"]["samples"]), row["over_stock"]["median"]
         phases = " / ".join(f"{ms:.0f}" for ms in row["phases_ms"].values())
         rows.append([_case(row), *times, row["flop_limit"], row["own_copies"], phases])
-    titles = "case, ms, speed-up (range), FLOP limit, own KV, look-up / load / rotate / select / forward (ms)"
-    yield table("benchmark", titles, rows)
+    titles = "case, ms, speed-up (range), over stock, FLOP limit, own KV"
+    yield table("benchmark", f"{titles}, look-up / load / rotate / select / forward (ms)", rows)
+    rows = []
+    for row in _llamacpp()["rows"]:
+        medians = (round(row[name]["median"]) for name in ("ms", "llamacpp_ms"))
+        rows.append([f"{row['job']}: {row['case']}", *medians, _spread(row["speedup"]["samples"])])
+    yield table("llamacpp", "job, ms, llama.cpp ms, speed-up (range)", rows)
     rows = []
     for job in runs.jobs("speed"):
         assert not any(column(job.records, "shared_device"))
-        ours, stock = (np.array(column(job.records, name)) for name in ("ttft_ms", "reference_ttft_ms"))
+        ours, full = (np.array(column(job.records, name)) for name in ("ttft_ms", "reference_ttft_ms"))
         flops = speedup(job.records, "flops").mean
-        rows.append([printed(job.label), round(np.median(ours)), _spread((stock / ours).tolist()), flops])
+        rows.append([printed(job.label), round(np.median(ours)), _spread((full / ours).tolist()), flops])
     yield table("prompts", "method, ms, speed-up (range), FLOP limit", sorted(rows, key=lambda row: row[1]))
 
 
@@ -55,7 +65,10 @@ def speed_numbers() -> dict[str, str]:
     # Sizes and rates rise, so the rows that stay are those of the largest.
     for row in scaling["length"]:
         found[f"scaling/{row['case']}"] = f"{row['ms']['median']:,.0f}"
-        found["scaling/stock"] = f"{row['stock_ms']['median']:,.0f}"
+    for mode, row in ("scaling", scaling["length"][-1]), ("prefill", _report("prefill")["prefill"][0]):
+        for name in "reference", "stock":
+            found[f"{mode}/{name}"] = f"{row[f'{name}_ms']['median']:,.0f}"
+    found["llamacpp/build"] = str(_llamacpp()["build"])
     for row in _report("throughput")["throughput"]:
         found[f"throughput/{row['server']}"] = shown(row["requests_per_s"])
         found["throughput/rate"] = f"{row['rate']:g}"

@@ -118,6 +118,8 @@ def _common(name, args, given):
 
 
 def _place(tensor):
+    if tensor.is_mkldnn:  # a packed weight, which has no storage
+        return HOST
     return getattr(tensor.untyped_storage(), "place", tensor.device)
 
 

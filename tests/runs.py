@@ -14,6 +14,7 @@ from chunkreuse.experiment import engines, load_jobs
 from chunkreuse.experiment.summary import flatten
 
 TIMES = ("ttft_ms", "reference_ttft_ms", "warm_ms", "shared_device", "peak_bytes")
+TIMES += ("reference_attention", "reference_replayed")  # of the full prefill that was timed
 
 
 class Lab:

@@ -61,6 +61,7 @@ def attention(
         for block in blocks:
             weights = _weights(head_queries, head_keys, block, softcap, head_sinks)
             out[block.rows, head] = onednn_linear(weights, head_values[block.keys].T)
+            del weights  # so that the next block reuses its memory
     return out[: query.shape[0]].flatten(1, 2)
 
 
@@ -108,8 +109,8 @@ class Differentiable(torch.autograd.Function):
 
 def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """Give what `attention.dense` does, for the many queries of a batch that share some keys."""
-    out = torch.empty(q.shape)
-    lse = torch.empty(q.shape[:3])
+    out = q.new_empty(q.shape)
+    lse = q.new_empty(q.shape[:3])
     for part, head in product(*map(range, q.shape[:2])):
         keys = (k[part, head] * scale).contiguous()
         values = v[part, head].contiguous()
@@ -179,7 +180,7 @@ def _blocks_of(visible: Visible, group: int) -> list[_Block]:
 def _plan_blocks(visible: Visible, group: int) -> list[_Block]:
     """Cut the rows into blocks, each with the keys that any of its rows sees."""
     rows = len(visible.stop)
-    padded = torch.arange(_round_up(rows, ROW_STEP)).clamp_(max=rows - 1)
+    padded = torch.arange(_round_up(rows, ROW_STEP), device=visible.stop.device).clamp_(max=rows - 1)
     size = _round_up(max(BLOCK_QUERIES // group, 1), ROW_STEP)
     blocks = []
     for first in range(0, rows, size):
@@ -190,7 +191,7 @@ def _plan_blocks(visible: Visible, group: int) -> list[_Block]:
         # Every row sees the keys between the last start and the first stop, so those need no mask.
         masks = []
         for left, right in (low, int(start.max())), (int(stop.min()), high):
-            columns = torch.arange(left, right)
+            columns = torch.arange(left, right, device=stop.device)
             if len(columns):
                 mask = torch.where((columns < start) | (columns >= stop), -torch.inf, 0.0)
                 masks.append((slice(left - low, right - low), mask))

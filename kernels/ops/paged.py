@@ -81,6 +81,9 @@ class _Products:
         self._kv_heads, self._dim = like.shape[2:]
         self._group = heads // self._kv_heads
         self._row = self._tensor(table.row)
+        self._shifted = table.shift.any()
+        rows = table.row.max() + 1
+        self._all_see_all = np.array_equal(table.row, np.tile(np.arange(rows), len(table.row) // rows))
         self._turns: dict[Rope, list[Tensor]] = {}
         self._calls: list[_Call] = []
         for a, b in groups(table.part):
@@ -156,17 +159,22 @@ class _Products:
     def _spread(self, query: Tensor, rope: Rope | None) -> None:
         """A query for each pair, rotated back by the pair's shift."""
         folded = query.unflatten(1, (self._kv_heads, self._group)).transpose(0, 1).contiguous()
-        torch.index_select(folded, 1, self._row, out=self._queries)
-        if rope is None or not self._table.shift.any():
+        if rope is None or not self._shifted:
+            torch.index_select(folded, 1, self._row, out=self._queries)
             return
         if rope not in self._turns:
             shifts, which = np.unique(-self._table.shift, return_inverse=True)
             columns, *angles = rope.full_width(shifts, self._dim)
             self._turns[rope] = [self._tensor(columns), *(self._tensor(x[which, None]) for x in angles)]
         partner, cos, sin = self._turns[rope]
-        torch.index_select(
-            folded.gather(3, partner.expand_as(folded)).float(), 1, self._row, out=self._swapped
-        )
+        swapped = folded.gather(3, partner.expand_as(folded))
+        if self._all_see_all and folded.dtype == cos.dtype:  # broadcasting then saves two copies
+            out = self._queries.unflatten(1, (-1, folded.shape[1]))
+            cos, sin = (each.view(*out.shape[1:3], 1, -1) for each in (cos, sin))
+            torch.mul(folded[:, None], cos, out=out).addcmul_(swapped[:, None], sin)
+            return
+        torch.index_select(folded, 1, self._row, out=self._queries)
+        torch.index_select(swapped.float(), 1, self._row, out=self._swapped)
         torch.addcmul(self._swapped.mul_(sin), self._queries, cos, out=self._queries)
 
     def _mask(self, call: _Call, at: slice) -> Tensor | None:

@@ -55,6 +55,7 @@ class ModelRunner:
 
     def run(self, driver: Driver, tokens: Tensor, positions: Tensor, logits: int) -> Tensor:
         """Give the logits of the last `logits` rows, which may be none. `tokens` may be embeddings."""
+        self.hooks.notice_new()
         model = self.model if logits else self._headless
         inputs = {"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None]}
         with self.driving(driver):
@@ -92,6 +93,8 @@ class ModelRunner:
         install_experts(tree, self.products)
         for module in tree.modules():
             vars(module)["_chunkreuse_runner"] = self
+            if not isinstance(module, nn.ModuleList):
+                vars(module).update(module._modules)  # found without torch's slow `__getattr__`
             if (up := Expansion.within(module)) is not None:
                 up.forward = Expansion(up, lambda: self.hooks.active)
                 vars(module)["_chunkreuse_expansion"] = up.forward

@@ -12,9 +12,12 @@ from tiny import save_tiny
 from chunkreuse import StoreConfig
 from chunkreuse.benchmark import CASES, throughput
 from chunkreuse.benchmark.cases import Shape
+from chunkreuse.benchmark.full_prefill import FullPrefills
 from chunkreuse.benchmark.models import load_engine
 from chunkreuse.benchmark.scaling import length_rows
 from chunkreuse.cli.benchmark import main
+from chunkreuse.engine.reference_prefill import ReferencePrefill, Timing
+from chunkreuse.kernels import torch_private, trial
 
 TINY = "--model random:tiny --device cpu --chunks 3 --chunk-tokens 40 --question-tokens 7 --repeats 2"
 TINY += " --no-llamacpp"
@@ -66,7 +69,7 @@ def test_a_batch_is_timed_for_each_request_against_one_at_a_time(run, capsys):
     rows = run("batch --requests 3 --new-tokens 3 --cases reposition cacheblend")["batch"]
     assert [(row["case"], row["requests"]) for row in rows] == [("cacheblend", 3), ("reposition", 3)]
     assert all(len(row[name]["samples"]) == 2 for row in rows for name in ("over_alone", "tokens_per_s"))
-    assert "Stock attention: sdpa" in capsys.readouterr().out
+    assert rows[0]["reference_attention"] in capsys.readouterr().out
 
 
 def test_throughput_serves_every_request_under_each_method_and_a_users_own(run, tmp_path):
@@ -108,10 +111,30 @@ def test_memory_grows_with_the_prompt_and_not_with_the_store(run):
     assert small["peak_bytes"] == large["peak_bytes"]
 
 
-def test_a_long_request_builds_no_square_mask_and_holds_one_copy_of_its_kv():
+def test_a_long_request_builds_no_square_mask_and_holds_one_copy_of_its_kv(monkeypatch):
+    monkeypatch.setattr(trial, "prefers_onednn", lambda: False)
     engine = load_engine("random:tiny", None, "cpu", StoreConfig())
     for row in length_rows(engine, 3000, ["cacheblend", "reposition", "nothing_stored"], [0.15], 1):
         assert row["peak_bytes"] <= row["kv_bytes"] + row["stock_peak_bytes"] < 3000**2, row["case"]
+
+
+def test_the_memory_of_blocked_attention_grows_no_faster_than_the_prompt(monkeypatch):
+    monkeypatch.setattr(trial, "prefers_onednn", torch_private.has_onednn)
+    engine = load_engine("random:tiny", None, "cpu", StoreConfig())
+    short, long = (length_rows(engine, n, ["cacheblend", "nothing_stored"], [0.15], 1) for n in (1500, 3000))
+    assert all(b["peak_bytes"] < 2.2 * a["peak_bytes"] for a, b in zip(short, long, strict=True))
+
+
+@pytest.mark.parametrize(("engine_ms", "stock_ms"), [(6.0, 8.0), (8.0, 6.0)])
+def test_a_speed_up_is_over_the_quicker_full_prefill_with_stock_beside_it(monkeypatch, engine_ms, stock_ms):
+    monkeypatch.setattr(ReferencePrefill, "time_engine", lambda *_: Timing(engine_ms, "ours", False))
+    monkeypatch.setattr(ReferencePrefill, "time_stock", lambda *_: Timing(stock_ms, "stock", False))
+    engine = load_engine("random:tiny", None, "cpu", StoreConfig(device_gib=0.01))
+    full = FullPrefills(engine, Shape(1, 4, 1).request(engine))
+    (samples,) = full.time_beside([lambda: 2.0], repeats=2)
+    row = full.compare(samples)
+    assert (row["speedup"]["median"], row["over_stock"]["median"]) == (3, stock_ms / 2)
+    assert row["reference_attention"] == ("ours" if engine_ms < stock_ms else "stock")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from chunkreuse.benchmark.engine_checks import FAMILIES, POOL, bf16_rows, family
 from chunkreuse.benchmark.gpu_report import Report
 from chunkreuse.benchmark.kernels import RandomLayer
 from chunkreuse.benchmark.method_checks import METHODS, method_rows
+from chunkreuse.engine.kv.request_kv import RequestKV
 from chunkreuse.kernels.attention import attention
 from chunkreuse.kernels.codec import CODECS
 from chunkreuse.kernels.rotation import Rotation
@@ -141,13 +142,13 @@ class Capture:
 
     refuses = False
 
-    def __call__(self, forward):
+    def __call__(self, program):
         if self.refuses:
             raise RuntimeError("it waits for the device")
 
-        def replay():
+        def replay(pause):
             with torch._C.DisableTorchFunction():
-                return forward()
+                return program(pause)
 
         return replay
 
@@ -164,26 +165,24 @@ def test_graphs_that_fall_back_to_eager_fail(monkeypatch, falls_back):
         engine.force(engine.prefill(Shape(1, 4, 1).request(engine), Reposition()), [5] * 12)  # a new shape
         return []
 
-    monkeypatch.setattr("chunkreuse.engine.startup._capture", lambda device: capture)
+    monkeypatch.setattr("chunkreuse.engine.startup._new_capture", lambda device: capture)
     monkeypatch.setattr(gpu_check, "prefill_rows", timed)
     monkeypatch.setattr(gpu_check, "distilled_rows", lambda *_: [])
     capture.refuses = falls_back == "at once"
-    engine = Engine(random_model("llama", num_hidden_layers=1), store=POOL, kernels="triton")
+    engine = Engine(random_model("llama", num_hidden_layers=2), store=POOL, kernels="triton")
     report = Report(None, {})
     gpu_check.time_engine(report, engine, tiny=True, repeats=1, graphs=True)
-    expected = {"never": [True] * 4, "at once": [False] * 2, "while timed": [True, True, False, False]}
+    expected = {"never": [True] * 8, "at once": [False] * 4, "while timed": [True] * 4 + [False] * 4}
     assert [row["ok"] for row in report.data["checks"]] == expected[falls_back]
     assert report.finish()["passed"] == (falls_back == "never")
 
 
 def test_a_family_that_reads_the_wrong_state_fails(monkeypatch):
-    from chunkreuse.engine.hooks.request import Request
-
-    def halved(request, slot, real=Request.states_at):
+    def halved(request, slot, real=RequestKV.states_at):
         states = real(request, slot)
         return states if slot < 16 else [tuple(part / 2 for part in state) for state in states]
 
-    monkeypatch.setattr(Request, "states_at", halved)  # past the self-check's slots
+    monkeypatch.setattr(RequestKV, "states_at", halved)  # past the self-check's slots
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     rows = list(family_rows("qwen3_next", device, Shape(2, 16, 3)))
     assert [row["check"] for row in rows if not row["ok"]] == ["qwen3_next, prefix, against stock"]

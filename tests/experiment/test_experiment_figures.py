@@ -223,14 +223,11 @@ def test_a_record_names_the_references_attention_and_the_config_chooses_the_kern
     other = lab.one("task.limit=1", f"model.name={capped}", "timing.repeats=1", into="other").records[0]
     assert plain["reference_attention"] is None and other["reference_attention"] in ("tiled", "stock eager")
     assert other["reference_attention"] in lab.out and other["attention"] == "tiled"
-    assert (other["replayed"], other["reference_replayed"], other["matrix_products"]) == (
-        False,
-        False,
-        "torch",
-    )
+    assert other["replayed"] is other["reference_replayed"] is False and other["matrix_products"] == "torch"
     job = lab.one(*small, "model.kernels=triton", into="triton")
     assert rebuild(job.config)[0].runtime.kernels.triton and job.id != lab.one(*small, into="auto").id
-    assert_same(job.records, [plain])
+    assert "triton" in job.records[0]["attention"] and "triton" not in plain["attention"]
+    assert_same(job.records, [plain | {"attention": job.records[0]["attention"]}])
 
 
 def test_a_speed_up_above_its_flop_limit_is_marked(lab):

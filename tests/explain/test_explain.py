@@ -106,7 +106,7 @@ def test_a_count_that_a_method_may_decide_from_the_model_is_not_guessed(tokenize
     class Watchful(CacheBlend):
         def repair(self, request):
             request.probe(lambda layer: None)
-            request.notes["risk"] = float(request.kv[0, 1, 0].norm())
+            request.notes["risk"] = float(request.stored_kv(request.candidates)[0].norm())
             return super().repair(request)
 
     prompt = Prompt([Chunk("A chunk of text."), Text("Why?")])

@@ -12,7 +12,7 @@ def test_timers_take_turns_and_the_first_round_is_dropped():
 
 
 def test_a_speed_up_is_paired_by_round():
-    row = timing.compare(ours=[1, 2, 10], stock=[4, 10, 20])
+    row = timing.compare(ours=[1, 2, 10], theirs=[4, 10, 20])
     assert row["speedup"] == {"p10": approx(2.4), "median": 4, "p90": approx(4.8), "samples": [4, 5, 2]}
 
 

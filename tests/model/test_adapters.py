@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from serving import HISTORY, REQUEST, STORE, TOLERANCE, distance, serve, stock_logits, text
 from tiny import save_tiny, tiny_model
 
-from chunkreuse import Engine, InputError, StoreConfig
+from chunkreuse import Engine, InputError, Method, StoreConfig
 from chunkreuse.methods import PIE, CacheBlend, Prefix
 from chunkreuse.model.loading import origin
 
@@ -192,3 +192,15 @@ def test_a_checkpoint_whose_scales_would_be_dropped_is_refused(tmp_path, scale, 
         )
     with pytest.raises(InputError, match=f"{scale}|compressed.tensors"):
         Engine.from_pretrained(tmp_path, store=STORE)
+
+
+def test_a_hook_that_a_method_adds_during_a_request_runs():
+    model, seen = tiny_model(), []
+
+    class Watching(Method):
+        def repair(self, request):
+            model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
+            return super().repair(request)
+
+    Engine(model, store=STORE).prefill(REQUEST, Watching())
+    assert seen == [len(REQUEST.ids)]

@@ -89,9 +89,8 @@ def test_a_weight_that_fp16_would_round_keeps_all_its_bits(quick):
     assert engine.runtime.runner.products.backend == "packed onednn"
     assert distance(engine.prefill(text(A), Method()).logits, stock_logits(model, A)) < TOLERANCE
     weight = torch.randn(50, 40).bfloat16().float()
-    assert [fits_fp16(scale * weight) for scale in (1, 2**-5, 2**-20, 2**20, 1.001)] == [True] * 2 + [
-        False
-    ] * 3
+    assert all(fits_fp16(scale * weight) for scale in (1, 2**-5))
+    assert not any(fits_fp16(scale * weight) for scale in (2**-20, 2**20, 1.001))
 
 
 def test_the_back_end_is_chosen_by_its_time_and_a_near_tie_goes_to_the_preferred(quick):

@@ -22,19 +22,28 @@ class HookGuard:
         self._modules = modules
         self._tables = [table for _, module in modules for table in forward_hooks(module)]
         self._tables += forward_hooks(None)
+        self._direct = False  # whether calls go straight to each module's forward
         self._compared: list[tuple[str, Tensor | bool]] = []  # a module's name, and whether all was the same
 
     def refresh(self) -> None:
-        """Find the modules that have hooks now, and watch them."""
+        """Watch the modules that have hooks now. If none has, all are called directly, which is quicker."""
         self._compared.clear()
-        if not self.active and not any(self._tables):
+        if self._direct and not any(self._tables):
             return
         everywhere = _has_callers_hook(None)
-        self.active = False
-        for name, module in self._modules:
-            hooked = everywhere or _has_callers_hook(module)
-            intercept_call(module, partial(self._guarded, name, module) if hooked else None)
-            self.active |= hooked
+        hooked = [everywhere or _has_callers_hook(module) for _, module in self._modules]
+        self.active = any(hooked)
+        for (name, module), has_hook in zip(self._modules, hooked, strict=True):
+            if has_hook:
+                intercept_call(module, partial(self._guarded, name, module))
+            else:
+                intercept_call(module, None if self.active else module.forward)
+        self._direct = not self.active
+
+    def notice_new(self) -> None:
+        """Stop calling modules directly if a hook has appeared, as when a method adds one in a request."""
+        if self._direct:
+            self.refresh()
 
     def check(self) -> None:
         """Raise InputError if a hook changed a tensor. It runs after a pass, as it waits for the device."""

@@ -183,11 +183,11 @@ def speed_rows(layer: RandomLayer, repeats: int) -> list[Row]:
         ("attention", "masked SDPA"): (ours, sdpa),
         ("paged", "a device copy"): (decode, partial(torch.empty_like(many[0]).copy_, many[1])),
     }
-    return [
-        {"case": name, "against": against}
-        | compare(*interleave([partial(_kernel_ms, work, layer.device) for work in works], repeats))
-        for (name, against), works in pairs.items()
-    ]
+    rows = []
+    for (name, against), works in pairs.items():
+        ours_ms, their_ms = interleave([partial(_kernel_ms, work, layer.device) for work in works], repeats)
+        rows.append({"case": name, "against": against} | compare(ours_ms, their_ms))
+    return rows
 
 
 def _kernel_ms(work: Callable[[], object], device: torch.device) -> float:

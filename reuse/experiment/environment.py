@@ -51,7 +51,7 @@ def hardware_of(engine: Engine) -> str:
     parts = [" + ".join(hardware(str(device)) for device in runtime.devices)]
     if runtime.runner.products.in_use:
         parts.append(f"{runtime.runner.products.backend} products")
-    if runtime.graphs and runtime.graphs.working:
+    if runtime.graphs and runtime.graphs.captures and runtime.graphs.working:
         parts.append("CUDA graphs")
     homes = {"disk" if isinstance(each.home, Path) else "host" for each in offloaded(engine.model).values()}
     if homes:

@@ -66,6 +66,18 @@ def free_pinned_memory() -> None:
     torch._C._host_emptyCache()
 
 
+def allocations(work: Callable[[], object]) -> list[int]:
+    """List the bytes of each allocation that `work` makes on the CPU, in order. A release is negative.
+
+    It reads the profiler's raw events, since parsing them leaves about 60 MB of garbage for each prefill.
+    """
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as trace:
+        work()
+    assert trace.kineto_results is not None
+    events = [event for event in trace.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 def version(tensor: Tensor) -> int:
     """Read autograd's count of the writes to a tensor. A tensor made in inference mode has none."""
     return 0 if tensor.is_inference() else tensor._version

@@ -9,9 +9,9 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from chunkreuse.clock import Devices, listed, now_ms
+from chunkreuse.kernels.torch_private import allocations
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -61,12 +61,8 @@ def peak_bytes(work: Callable[[], object], device: Devices) -> int:
     collecting = gc.isenabled()
     gc.disable()  # freeing earlier work's garbage would lower the peak
     try:
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
-            work()
+        changes = allocations(work)
     finally:
         if collecting:
             gc.enable()
-    assert trace.profiler is not None and trace.profiler.kineto_results is not None
-    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events), initial=0))
+    return max(accumulate(changes, initial=0))

@@ -92,3 +92,7 @@ def test_a_modules_hooks_can_be_listed_bypassed_and_dropped():
     assert module(x) == 2
     torch_private.drop_forward_hooks(module)
     assert module(x) == 1 and len(after) == 1
+
+
+def test_the_profiler_lists_allocations():
+    assert torch_private.allocations(lambda: torch.empty(300, dtype=torch.uint8)) == [300, -300]

@@ -6,6 +6,7 @@ run attend to it in one product, wherever it sits in their prompts, and each row
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -23,6 +24,8 @@ from chunkreuse.kernels.torch_private import copy_each
 
 HIDDEN = -1e30  # finite, so that a part with every key hidden gets no weight rather than NaN
 ONEDNN_QUERIES = 256  # with fewer for a run, one call of SDPA's kernel beats a call of oneDNN for each head
+LONG_PART = 768  # tokens
+SEGMENT_TOKENS = 192
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -62,6 +65,11 @@ class _Call:
 
     def absorb(self, other: _Call) -> bool:
         """One call shares its work between threads far better than several."""
+        if other.part is self.part:  # its next segment. The last is the longest, and a mask trims the others
+            self.step = self.step or other.start - self.start
+            self.keys = other.keys
+            self.count += 1
+            return True
         ours, theirs = self.part.pages, other.part.pages
         if ours is None or theirs is None or self.row is None or other.row is None:
             return False
@@ -73,11 +81,36 @@ class _Call:
         return True
 
 
+def _in_segments(table: RunTable) -> RunTable:
+    """Cut each long part that one row sees into segments, which threads share more evenly than its heads."""
+    lengths = table.stop - table.start
+    in_one_piece = np.array(
+        [pages is None or (pages.adjacent and not pages.codec) for pages, _ in table.parts]
+    )
+    alone = np.bincount(table.part)[table.part] == 1
+    long = alone & in_one_piece[table.part] & (lengths >= LONG_PART)
+    if not long.any():
+        return table
+    counts = np.where(long, lengths // (2 * SEGMENT_TOKENS) * 2, 1)
+    pair = np.repeat(np.arange(len(counts)), counts)
+    segment = np.arange(len(pair)) - (np.cumsum(counts) - counts)[pair]
+    step = (lengths // counts)[pair]
+    cut = copy.copy(table)
+    part, cut.row, cut.shift, start, stop, cut.hides = table.pairs[:, pair]
+    begins = (np.diff(part, prepend=-1) != 0) | (segment > 0)
+    cut.parts = [table.parts[number] for number in part[begins]]
+    cut.part = np.cumsum(begins) - 1
+    cut.start = start + segment * step
+    cut.stop = np.where(segment == counts[pair] - 1, stop, cut.start + step)
+    return cut
+
+
 class _Products:
     """A table as calls of dense attention. The heads of a group count as extra rows."""
 
     def __init__(self, table: RunTable, heads: int, like: Tensor) -> None:
-        self._table, self._device = table, like.device
+        self._table = table = _in_segments(table)
+        self._device = like.device
         self._kv_heads, self._dim = like.shape[2:]
         self._group = heads // self._kv_heads
         self._row = self._tensor(table.row)

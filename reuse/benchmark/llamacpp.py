@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -21,6 +22,9 @@ from chunkreuse.metrics.timing import Row, compare, interleave
 
 # llama.cpp reuses an exact prefix, as `prefix` does. `reposition` gets the same chunks in another order.
 OUR_CASES = {FULL: ["nothing_stored"], REUSE: ["prefix", "reposition"]}
+
+# OpenMP's threads spin for up to 0.2 s after their work, and would take the cores from the other program.
+SETTLE_SECONDS = 0.3
 
 Timer = Callable[[], float]
 
@@ -64,6 +68,11 @@ def _our_timers(engine: Engine, request: Prompt, new_tokens: int) -> dict[str, d
     return timers
 
 
+def _after_a_pause(timer: Timer) -> float:
+    time.sleep(SETTLE_SECONDS)
+    return timer()
+
+
 def _compare(engine: Engine, request: Prompt, gguf: Path, new_tokens: int, repeats: int) -> Row:
     ours = _our_timers(engine, request, new_tokens)
     work = Work(request.ids, len(request.spans[-1].ids), new_tokens)
@@ -78,7 +87,8 @@ def _compare(engine: Engine, request: Prompt, gguf: Path, new_tokens: int, repea
             for name, timer in ours[job].items():
                 timers[job, name] = timer
             timers[job, PROGRAM] = partial(work.time, peer.server(settings[job]), job)
-        samples = dict(zip(timers, interleave(list(timers.values()), repeats), strict=True))
+        settled = [partial(_after_a_pause, timer) for timer in timers.values()]
+        samples = dict(zip(timers, interleave(settled, repeats), strict=True))
         build = peer.server(settings[FULL]).build()
     rows = []
     for job in JOBS:

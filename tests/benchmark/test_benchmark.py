@@ -69,7 +69,7 @@ def test_a_batch_is_timed_for_each_request_against_one_at_a_time(run, capsys):
     rows = run("batch --requests 3 --new-tokens 3 --cases reposition cacheblend")["batch"]
     assert [(row["case"], row["requests"]) for row in rows] == [("cacheblend", 3), ("reposition", 3)]
     assert all(len(row[name]["samples"]) == 2 for row in rows for name in ("over_alone", "tokens_per_s"))
-    assert rows[0]["reference_attention"] in capsys.readouterr().out
+    assert rows[-1]["reference_attention"] in capsys.readouterr().out
 
 
 def test_throughput_serves_every_request_under_each_method_and_a_users_own(run, tmp_path):

@@ -10,6 +10,7 @@ from serving import HISTORY, REQUEST, STORE, TOLERANCE, distance, stock_logits, 
 from torch.testing import assert_close
 
 from chunkreuse import Engine, InputError, Method
+from chunkreuse.baselines import Reposition
 from chunkreuse.kernels import attention_onednn, paged, torch_private, trial
 from chunkreuse.kernels.attention import Visible
 from chunkreuse.kernels.linear import FBGEMM, ONEDNN, PACKED_ONEDNN, TORCH, fits_fp16
@@ -202,3 +203,21 @@ def test_shared_keys_get_softmax_attention_and_its_log_sum_exp(quick, masked):
     scores = 0.4 * query @ keys.mT + (mask if masked else 0)
     expected = scores.softmax(-1) @ values, scores.logsumexp(-1)
     assert_close(attention_onednn.dense(query, keys, values, mask, 0.4), expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize(
+    "method", [Method(), Reposition(), CacheBlend(0.3)], ids=["own", "stored", "repaired"]
+)
+def test_decoding_over_segments_gives_the_same_logits(monkeypatch, name, method):
+    engine = Engine(family(name), store=STORE)
+    engine.warm(HISTORY, method)
+    result = engine.prefill(REQUEST, method, keep=False)
+    expected = engine.force(result, ANSWER[:2])
+    calls = []
+    monkeypatch.setattr(
+        paged, "dense", lambda *args, real=paged.dense: calls.append(len(args[0])) or real(*args)
+    )
+    monkeypatch.setattr(paged, "LONG_PART", 6)
+    monkeypatch.setattr(paged, "SEGMENT_TOKENS", 3)
+    assert distance(engine.force(result, ANSWER[:2]), expected) < TOLERANCE and max(calls) > 3

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from chunkreuse.cli.common import exit_status
@@ -28,10 +29,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="LABEL",
         help="for these jobs only (repeatable)",
     )
+    parser.add_argument(
+        "--import",
+        action="append",
+        default=[],
+        dest="modules",
+        metavar="MODULE",
+        help="a module that holds your own method or task, for --example (repeatable)",
+    )
     arguments = parser.parse_args(argv)
     if arguments.example_method and arguments.example is None:
         parser.error("--example-method needs --example")
     try:
+        _import_users(arguments.modules)
         comparisons, presentation = read_comparisons(arguments)
         for label in arguments.example_method:
             require_label("--example-method", label, comparisons)
@@ -57,3 +67,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{parser.prog}: {failure}", file=sys.stderr)
     print(page)
     return 1 if failures else 0
+
+
+def _import_users(modules: Sequence[str]) -> None:
+    for module in modules:
+        sys.path.append(str(Path.cwd()))  # a console script cannot import from its working folder
+        try:
+            import_module(module)
+        except (ImportError, ValueError, TypeError) as error:
+            raise InputError(f"--import: cannot import {module}: {error}") from None

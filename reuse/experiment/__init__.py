@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from chunkreuse.errors import InputError
 from chunkreuse.experiment.records import Job, load_jobs
 
 if TYPE_CHECKING:
@@ -15,11 +17,21 @@ __all__ = ["Job", "load_jobs", "rebuild"]
 
 
 def rebuild(config: Mapping[str, Any]) -> tuple[Engine, Method, Task]:
-    """The engine, method and task of a job's stored config. Paths count from the working folder."""
+    """The engine, method and task of a job's stored config. Paths count from the working folder.
+
+    A record may come from anyone, so a class outside chunkreuse must be in a module that is imported already.
+    """
     # Imported here, so that reading records needs neither torch nor Hydra.
     from chunkreuse.experiment.engines import engine_for
-    from chunkreuse.experiment.plan import make_plan
+    from chunkreuse.experiment.plan import TARGETS, make_plan
 
+    for key in TARGETS:
+        module = str(config[key].get("_target_")).rpartition(".")[0]
+        if module.partition(".")[0] != "chunkreuse" and module not in sys.modules:
+            raise InputError(
+                f"the record's {key} is in the module {module!r}, which would run if it were imported. "
+                "If you trust it, import it first, or give chunkreuse-report `--import MODULE`"
+            )
     plan = make_plan(dict(config))
     with engine_for(plan) as (engine, _):
         engine.reset()

@@ -50,10 +50,11 @@ class Reference:
 def references(engine: Engine, queries: Sequence[Query], folder: Path) -> list[Reference]:
     """Give the reference's answers: from the cache in `folder`, or else decoded together."""
     paths = [folder / f"{_key(engine, query)}.safetensors" for query in queries]
-    found = {path: cached for path in paths if (cached := _read(path))}
+    present = {path for path in paths if path.exists()}  # now, since another job may write more meanwhile
+    found = {path: cached for path in present if (cached := _read(path))}
     missing = {path: query for path, query in zip(paths, queries, strict=True) if path not in found}
     for path, computed in zip(missing, _compute(engine, list(missing.values())), strict=True):
-        if damaged := path.exists():
+        if damaged := path in present:
             warnings.warn(f"{path} is corrupt and counts as a miss", stacklevel=1)
         found[path] = replace(computed, damaged=damaged)
         _write(path, computed)

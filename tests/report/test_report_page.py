@@ -196,6 +196,17 @@ def test_deviation_is_refused_where_the_run_cannot_be_repeated(lab, change):
     assert Path("report/index.html").exists() and not list(Path("report").glob("*/deviation_*"))
 
 
+def test_a_module_that_a_record_names_runs_only_if_the_user_names_it_too(lab):
+    job = lab.one("method=prefix", "task.limit=1")
+    Path("shared_method.py").write_text("from chunkreuse.methods import Prefix\nopen('ran', 'w').close()\n")
+    job.summary["config"]["method"]["_target_"] = "shared_method.Prefix"
+    (job.folders[0] / "summary.json").write_text(json.dumps(job.summary))
+    arguments = ["outputs", "--out", "report", "--example", job.records[0]["example_id"]]
+    assert main(arguments) == 1 and "--import" in lab.capsys.readouterr().err and not Path("ran").exists()
+    assert main([*arguments, "--import", "shared_method"]) == 0 and Path("ran").exists()
+    assert main([*arguments, "--import", "absent_module"]) == 2
+
+
 def test_tokens_join_into_the_text():
     tokenizer = tiny_tokenizer()
     assert token_texts(tokenizer, [1, *tokenizer.encode("é中 a")]) == [

@@ -183,11 +183,11 @@ def speed_rows(layer: RandomLayer, repeats: int) -> list[Row]:
         ("attention", "masked SDPA"): (ours, sdpa),
         ("paged", "a device copy"): (decode, partial(torch.empty_like(many[0]).copy_, many[1])),
     }
-    rows = []
+    timed = []
     for (name, against), works in pairs.items():
         ours_ms, their_ms = interleave([partial(_kernel_ms, work, layer.device) for work in works], repeats)
-        rows.append({"case": name, "against": against} | compare(ours_ms, their_ms))
-    return rows
+        timed.append({"case": name, "against": against} | compare(ours_ms, their_ms))
+    return timed
 
 
 def _kernel_ms(work: Callable[[], object], device: torch.device) -> float:

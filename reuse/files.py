@@ -1,8 +1,9 @@
-"""Reading a text file that a user names."""
+"""Reaching the files that a user names: text to read, and modules to import."""
 
 import bz2
 import gzip
 import lzma
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -37,3 +38,9 @@ def read_text(path: str | Path, limit: int = -1) -> str:
         raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def allow_imports_from_working_folder() -> None:
+    """A console script cannot import from its working folder. It goes last, so that it shadows nothing."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))

@@ -11,6 +11,7 @@ from pathlib import Path
 from chunkreuse.cli.common import exit_status
 from chunkreuse.cli.comparisons import add_arguments, read_comparisons, require_label
 from chunkreuse.errors import InputError
+from chunkreuse.files import allow_imports_from_working_folder
 from chunkreuse.report.deviation import deviation_views
 from chunkreuse.report.page import write_report
 
@@ -71,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _import_users(modules: Sequence[str]) -> None:
     for module in modules:
-        sys.path.append(str(Path.cwd()))  # a console script cannot import from its working folder
+        allow_imports_from_working_folder()
         try:
             import_module(module)
         except (ImportError, ValueError, TypeError) as error:

@@ -7,7 +7,6 @@ import hashlib
 import inspect
 import json
 import re
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -26,6 +25,7 @@ from chunkreuse.experiment.resume import Resumption, resumption
 from chunkreuse.experiment.settings import ModelSettings, Shard, Timing, WandbSettings, require_text
 from chunkreuse.experiment.source import class_hashes, defining_files, source_hashes
 from chunkreuse.experiment.summary import flatten
+from chunkreuse.files import allow_imports_from_working_folder
 from chunkreuse.metrics.cost import Rates
 from chunkreuse.tasks.base import Example, Task
 from chunkreuse.tasks.stream import RequestStream
@@ -170,9 +170,7 @@ def make_plan(
 
     An `optional` key, such as `method.ratio`, is dropped where the class does not take it.
     """
-    # A console script cannot import from its working folder. Last, so that it shadows nothing.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    allow_imports_from_working_folder()
     _require_keys("", config, known=(*_KEYS, "batch_size", "resume", "sampling"), required=_KEYS)
     require_integer("batch_size", config.get("batch_size", 1), 1)
     require_choice("resume", config.get("resume", "any"), "same_code", "any")

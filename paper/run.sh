@@ -159,7 +159,7 @@ print(*dict.fromkeys(paragraphs))' <data/musique.jsonl >essays/musique.txt
         local set=(task=ruler task.path=essays "task.max_tokens=$length" "${disk[@]}" output_dir=runs/ruler)
         untimed method=reposition,cacheblend,distilled "${set[@]}"
         untimed method=driftblend method.match=chunks "${set[@]}"
-        untimed method=infoflow method.encode_after=background method.ratio=0.18 "${set[@]}"
+        untimed method=cacheblend method.encode_after=passages "${set[@]}"
     done
     keep ruler
 }

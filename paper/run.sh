@@ -9,7 +9,7 @@ paper=$(realpath "$(dirname "$0")")
 stages=("${@:3}")
 ((${#stages[@]})) || stages=("${all[@]}")
 for stage in "${stages[@]}"; do
-    [[ " ${all[*]} " == *" $stage "* ]] || { echo "no stage $stage; there are: ${all[*]}" >&2; exit 2; }
+    [[ " ${all[*]} gpu " == *" $stage "* ]] || { echo "no stage $stage; there are: ${all[*]} gpu" >&2; exit 2; }
 done
 mkdir -p "${2:-outputs/paper}" && cd "${2:-outputs/paper}"
 
@@ -145,7 +145,7 @@ stage_summaries() {
 stage_agent() {
     local set=(task=agent_edit task.limit=228 "${disk[@]}" output_dir=runs/agent) # 12 of each kind
     untimed method=prefix,pie,cacheblend "${set[@]}"
-    untimed method=driftblend method.match=edits "${set[@]}"
+    untimed method=driftblend method.match=edits method.ratio=0.15,0.2 "${set[@]}"
     keep agent
 }
 
@@ -204,6 +204,16 @@ stage_speed() {
     benchmark prefill --cases cacheblend driftblend distilled prompt_cache reposition prefix pie nothing_stored --ratio 0.15 0
     for mode in decode batch scaling throughput; do benchmark $mode; done
     keep speed
+}
+
+# Not among the default stages, since it needs a GPU with 80 GB. It needs no data and no download.
+stage_gpu() {
+    mkdir -p runs/gpu
+    python "$paper/../scripts/gpu_check.py" --repeats 10 --json runs/gpu/check.json
+    benchmark() { chunkreuse-benchmark "$@" --model random:llama-3.1-8b --json "runs/gpu/$1.json"; }
+    benchmark prefill --chunks 2 64 --cases cacheblend driftblend reposition pie nothing_stored
+    benchmark batch
+    keep gpu
 }
 
 stage_edits() {

@@ -109,7 +109,8 @@ class ByteTokenizer:
         return list(text.encode())
 
     def decode(self, tokens: list[int], **options: object) -> str:
-        return bytes(tokens).decode(errors="replace")
+        """Ids past the bytes, which a model's vocabulary may have, wrap round."""
+        return bytes(token % 256 for token in tokens).decode(errors="replace")
 
 
 @functools.cache

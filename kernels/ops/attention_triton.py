@@ -16,6 +16,8 @@ from chunkreuse.kernels.attention import Visible
 TARGET_PROGRAMS = 256
 MIN_SPLIT_KEYS = 256
 MAX_SPLITS = 32
+FEW_ROWS = 16
+AT_ONCE = tl.constexpr(4)  # the splits that one step of a merge reads
 LN_2 = tl.constexpr(math.log(2))
 
 
@@ -143,32 +145,39 @@ def merge_kernel(
     vector = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, BLOCK_SPLITS)
     dim = tl.arange(0, BLOCK_DIM)
-    source = split.to(tl.int64) * tl.num_programs(0) + vector
-    logs = tl.load(part_lse + source, split < splits, other=float("-inf"))
+    logs = tl.load(part_lse + split.to(tl.int64) * tl.num_programs(0) + vector, split < splits, float("-inf"))
     peak = tl.maximum(tl.max(logs, 0), -1e30)
-    weights = tl.exp(logs - peak)
-    total = tl.sum(weights, 0)
+    total = tl.sum(tl.exp(logs - peak), 0)
     divisor = tl.where(total > 0, total, 1.0)
-    inside = (split < splits)[:, None] & (dim < DIM)[None, :]
-    part = tl.load(parts + source[:, None] * DIM + dim[None, :], inside, other=0)
-    result = tl.sum(part * weights[:, None], 0) / divisor
+    mixed = tl.zeros([AT_ONCE, BLOCK_DIM], tl.float32)
+    for base in range(0, splits, AT_ONCE):
+        some = base + tl.arange(0, AT_ONCE)[:, None]
+        source = some.to(tl.int64) * tl.num_programs(0) + vector
+        weights = tl.exp(tl.load(part_lse + source, some < splits, other=float("-inf")) - peak)
+        inside = (some < splits) & (dim < DIM)[None, :]
+        mixed += weights * tl.load(parts + source * DIM + dim[None, :], inside, other=0)
+    result = tl.sum(mixed, 0) / divisor
     tl.store(out + vector * DIM + dim, result.to(out.dtype.element_ty), dim < DIM)
     tl.store(lse + vector, tl.where(total > 0, peak + tl.log(divisor), float("-inf")))
 
 
 def blocks(folded_rows: int, dim: int, itemsize: int) -> dict[str, int]:
-    """Return block sizes and launch options that fit the shared memory of sm_80 and later."""
+    """Return block sizes and launch options that fit the shared memory of sm_80 and later.
+
+    Those for heads of 128 in 16 bits were the quickest of those tried on an H100. There are only two sizes of
+    row block, since each size is compiled when it is first met.
+    """
     block_dim = max(16, triton.next_power_of_2(dim))
     if block_dim > 256:  # latent attention
         return {"BLOCK_ROWS": 16, "BLOCK_KEYS": 16, "BLOCK_DIM": block_dim, "num_warps": 8, "num_stages": 1}
     wide = block_dim * itemsize > 256
-    block_rows = min(32 if wide else 128, max(16, triton.next_power_of_2(folded_rows)))
+    most_rows = 32 if wide else 64
     return {
-        "BLOCK_ROWS": block_rows,
+        "BLOCK_ROWS": FEW_ROWS if folded_rows <= FEW_ROWS else most_rows,
         "BLOCK_KEYS": 32 if wide else 64,
         "BLOCK_DIM": block_dim,
-        "num_warps": 8 if block_rows == 128 else 4,
-        "num_stages": 2,
+        "num_warps": 4,
+        "num_stages": 2 if wide else 3,
     }
 
 
@@ -221,5 +230,6 @@ def attention(
                 DIM=dim,
                 BLOCK_SPLITS=MAX_SPLITS,
                 BLOCK_DIM=sizes["BLOCK_DIM"],
+                num_warps=1,
             )
     return out, lse

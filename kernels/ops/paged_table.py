@@ -19,15 +19,22 @@ from chunkreuse.kernels.attention_triton import MIN_SPLIT_KEYS, TARGET_PROGRAMS,
 from chunkreuse.kernels.codec import Quantised, Stored
 from chunkreuse.kernels.runs import AttentionSpec, Reader, RunTable, attending, groups, tables
 
-MOST_BLOCK_ROWS = 64
 HEADER, ITEM, PAIR, ROW, SOURCE = (tl.constexpr(width) for width in (5, 5, 6, 4, 4))
 
 
-def block_sizes(rows: int, heads: int, like: Tensor) -> dict[str, int]:
-    sizes = blocks(min(rows * heads // like.shape[2], MOST_BLOCK_ROWS), like.shape[3], like.itemsize)
-    # With these, heads of 128 in 16 bits spill no registers on sm_80 or sm_90.
-    keys = 32 if sizes["BLOCK_ROWS"] == MOST_BLOCK_ROWS else sizes["BLOCK_KEYS"]
-    return sizes | {"BLOCK_KEYS": keys, "num_warps": 8 if sizes["BLOCK_ROWS"] > 16 else sizes["num_warps"]}
+def block_sizes(folded_rows: int, like: Tensor) -> dict[str, int]:
+    """Return the paged kernel's block sizes, for keys that about so many (row, head of the group) read."""
+    sizes = blocks(folded_rows, like.shape[3], like.itemsize)
+    if sizes["BLOCK_ROWS"] < 64:
+        return sizes | {"num_stages": min(sizes["num_stages"], 2)}
+    # A key's address is itself loaded, so fetching it ahead takes more stages.
+    return sizes | {"BLOCK_KEYS": 32, "num_stages": 5}
+
+
+def _readers_of_a_key(table: RunTable) -> float:
+    """Return the number of rows that read a key, on average over the keys."""
+    lengths = table.stop - table.start
+    return lengths.sum() / max(1, (lengths / np.bincount(table.part)[table.part]).sum())
 
 
 class Packed:
@@ -40,7 +47,10 @@ class Packed:
         self._rows = rows
         self._kv_heads = like.shape[2]
         self._group = heads // like.shape[2]
-        self._block = block_sizes(rows, heads, like)["BLOCK_ROWS"]
+        by_layer = tables(readers, layers)
+        # Many requests that share no KV need small blocks, as one request does.
+        sharing = _readers_of_a_key(by_layer[next(iter(attending(readers)))])
+        self.block_rows = block_sizes(round(sharing * self._group), like)["BLOCK_ROWS"]
         self.outputs = 0  # the most that any layer has
         self.items = 0  # the most that any layer has
         self._size = 0
@@ -51,7 +61,6 @@ class Packed:
         self._pages = {pages: self._put(np.array(pages.numbers, np.int64)) for pages in entries}
         stored = {id(pages.kv): pages.kv for pages in entries}
         self._sources = {name: len(readers) + number for number, name in enumerate(stored)}
-        by_layer = tables(readers, layers)
         places = {table: self._lay_out(table) for table in dict.fromkeys(by_layer)}
         header[:, [0, 1, 2, 4]] = [places[table] for table in by_layer]
         sources = zip(*(reader.own for reader in readers), *stored.values(), strict=True)
@@ -79,7 +88,8 @@ class Packed:
                 keys = self._sources[id(pages.kv)], self._pages[pages], first
             end = b * self._group
             items += [
-                (*keys, at, min(at + self._block, end)) for at in range(a * self._group, end, self._block)
+                (*keys, at, min(at + self.block_rows, end))
+                for at in range(a * self._group, end, self.block_rows)
             ]
         rows = np.zeros((self._rows, ROW.value), np.int64)
         rows[:, 1] = np.bincount(row, minlength=self._rows)
@@ -97,7 +107,7 @@ class Packed:
         Return the id of each pair's share, and the pairs, both in the order of those ids.
         """
         readers = np.bincount(table.part)[table.part]
-        work = ((table.stop - table.start) * -(-readers * self._group // self._block) / readers).sum()
+        work = ((table.stop - table.start) * -(-readers * self._group // self.block_rows) / readers).sum()
         size = max(MIN_SPLIT_KEYS, triton.next_power_of_2(int(work) * self._kv_heads // TARGET_PROGRAMS))
         low = table.start // size
         counts = (table.stop - 1) // size - low + 1

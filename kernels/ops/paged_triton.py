@@ -256,9 +256,9 @@ class Buffers:
         return fits
 
     def launcher(
-        self, layers: Sequence[AttentionSpec], like: Tensor, rows: int, programs: int, stored: Stored
+        self, layers: Sequence[AttentionSpec], like: Tensor, block_rows: int, programs: int, stored: Stored
     ) -> Attend:
-        """Return the attention function for whichever batch of `rows` the buffers hold.
+        """Return the attention function for whichever batch the buffers hold, in blocks of `block_rows`.
 
         The batch's items are dealt out to `programs` programs. Its pages must be in the codec of `stored`, or
         not be quantised.
@@ -266,12 +266,13 @@ class Buffers:
         _, heads, dim = self.parts.shape
         kv_heads = like.shape[2]
         dtype = like.dtype
-        sizes = block_sizes(rows, heads, like)
+        sizes = block_sizes(block_rows, like)
         block_dim = sizes["BLOCK_DIM"]
         codec = constants(stored)
         # Latent attention's one head is too wide for more at once.
         vectors = 32 if block_dim <= 256 else 4
-        block_heads = 8 if block_dim <= 256 else 1
+        # On a GPU, a program for each head merges five times as fast. The interpreter pays for each program.
+        block_heads = 1 if like.is_cuda or block_dim > 256 else 8
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             spec = layers[layer]
@@ -323,7 +324,7 @@ class Buffers:
                     layer,
                     HEADS=heads,
                     DIM=dim,
-                    BLOCK_PARTS=8,
+                    BLOCK_PARTS=32 if block_dim <= 256 else 8,
                     BLOCK_HEADS=block_heads,
                     BLOCK_DIM=block_dim,
                 )
@@ -343,6 +344,6 @@ def paged(readers: Sequence[Reader], layers: Sequence[AttentionSpec], heads: int
             buffers = Buffers.allocate(len(packed.words), packed.outputs, heads, like)
             buffers.fill(packed)
             stored = coded.kv[layer] if coded else like
-            launches[like.device] = buffers.launcher(layers, like, rows, packed.items, stored)
+            launches[like.device] = buffers.launcher(layers, like, packed.block_rows, packed.items, stored)
     # The table holds bare addresses, so the tensors must live as long as it does.
     return lambda layer, query, *kv, _alive=readers: launches[query.device](layer, query, *kv)

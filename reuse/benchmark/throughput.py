@@ -19,6 +19,7 @@ from chunkreuse.benchmark.speed import stock_generate, unstoppable_answer
 from chunkreuse.clock import Devices
 from chunkreuse.engine.request import Request
 from chunkreuse.measure.arrivals import EngineServer, Progress, Times, serve_arrivals
+from chunkreuse.measure.timer import once_captured
 from chunkreuse.results.metrics import metric
 from chunkreuse.results.sample import Sample
 
@@ -97,7 +98,8 @@ def measure(engine: Engine, traffic: Traffic, name: str, method: Method | None, 
     if method is None:
         trial = _serve_stock(engine, traffic, arrivals_ms)
     else:
-        trial = engine.exclusive(partial(_serve, engine, traffic, arrivals_ms, method))
+        serve = partial(_serve, engine, traffic, arrivals_ms, method)
+        trial = once_captured(engine, partial(engine.exclusive, serve))
     sample = Sample([times.as_fields() | {"hardware": None} for times in trial.times])
     queue = {key: found.mean for key in QUEUE_METRICS if (found := metric(key).of(sample))}
     decoding_ms = fmean(times.end_ms - times.first_token_ms for times in trial.times)
@@ -145,6 +147,7 @@ def sustained_rate(
 
 
 def _serve(engine: Engine, traffic: Traffic, arrivals_ms: list[float], method: Method) -> _Trial:
+    engine.store.clear()
     session = engine.session()
     session.reset()
     for prompt in traffic.history:

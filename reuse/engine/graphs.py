@@ -16,7 +16,7 @@ from torch import Tensor
 
 from chunkreuse.model.architecture import relative_error, tolerance
 
-MOST_PROGRAMS = 96  # the least recently used one is dropped
+MOST_PROGRAMS = 384  # the least recently used one is dropped
 SMALL_BUCKET = 32
 BUCKETS_PER_DOUBLING = 8
 
@@ -64,7 +64,9 @@ class CudaCapture:
     def _refuse_waits(program: Program) -> None:
         """A wait for the device, as in some mixtures of experts, must fail before it reaches a capture."""
         mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("error")
         try:
             program(_no_hook)
         finally:
@@ -102,6 +104,7 @@ class Graphs:
     def __init__(self, dtype: torch.dtype, new_capture: Callable[[], Capture | None]) -> None:
         self.working = True  # until a capture fails or gives a wrong result
         self.checking = False  # whether every replay is compared with the eager pass, not only the first
+        self.captured = 0  # how many programs have been captured so far
         self._dtype = dtype
         self._new_capture = new_capture
         self._suspended = False
@@ -167,6 +170,7 @@ class Graphs:
         if not (distance := relative_error(replay(_no_hook), expected)) <= tolerance(self._dtype):
             self._give_up(f"a replayed graph is {distance:.2%} from the eager pass")
             return None
+        self.captured += program not in self._replays
         self._replays[program] = replay
         return replay
 

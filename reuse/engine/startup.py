@@ -48,7 +48,7 @@ def start(
         architecture.frequencies(model)
         refuse_placement(model)
         prepare_quantised(model)
-        runner = ModelRunner(model)
+        runner = ModelRunner(model, fused=triton and _is_on_one_gpu(model))
         found = architecture.observe(model, runner)
     store = Store(config, [layer.layout for layer in found.layers])
     runtime = Runtime(model, tokenizer, runner, found, Kernels.load(triton), store, make_companion)
@@ -73,6 +73,10 @@ def _uses_triton(kernels: str, device: torch.device) -> bool:
     if device.type != "cuda" and not knobs.runtime.interpret:
         raise InputError("kernels=triton needs a CUDA device, or TRITON_INTERPRET=1 for Triton's interpreter")
     return True
+
+
+def _is_on_one_gpu(model: Any) -> bool:
+    return input_device(model).type == "cuda" and not is_dispatched(model)
 
 
 def _two_passes(runtime: Runtime, head: Sequence[int], tail: Sequence[int]) -> Tensor:

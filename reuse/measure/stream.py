@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from chunkreuse import Engine
 from chunkreuse.engine.request import Request
@@ -13,7 +14,7 @@ from chunkreuse.measure.arrivals import EngineServer, Times, serve_arrivals
 from chunkreuse.measure.examples import compare, naming, query_of, record_of
 from chunkreuse.measure.serving import Prefilled
 from chunkreuse.measure.setup import Setup
-from chunkreuse.measure.timer import ReferenceTimer
+from chunkreuse.measure.timer import ReferenceTimer, once_captured
 from chunkreuse.measure.workload import examples
 from chunkreuse.prompt import Prompt
 from chunkreuse.results.records import Record
@@ -31,26 +32,42 @@ def stream_records(
     With no clock, nothing says which requests overlap, so a stream that is not timed takes one at a time.
     """
     if setup.timed:
-        _rehearse(engine, setup)
+        _rehearse(engine, setup, concurrency)
     with engine.store.emptied():
         yield from _Stream(engine, setup, shared).records(done, concurrency if setup.timed else 1)
 
 
-def _rehearse(engine: Engine, setup: Setup) -> None:
+def _rehearse(engine: Engine, setup: Setup, concurrency: int) -> None:
     """Serve requests before the timing starts, to keep first-call costs off the clock.
 
-    One miss and one hit are enough, except on a GPU. There every new shape may compile a kernel, so every
-    request is served.
+    One miss and one hit are enough, except with graphs or a GPU. There every new shape may compile a kernel
+    or capture a graph, so every request is served: alone, and then in the batches that its arrival gives.
     """
     requests = examples(setup.task, engine.tokenizer, engine.context)
-    chosen = requests if engine.device.type != "cpu" else [next(requests)] * 2
+    every_shape = engine.device.type != "cpu" or engine.runtime.graphs is not None
     with engine.store.emptied():
         session = engine.session()
-        for example in chosen:
+        for example in requests if every_shape else [next(requests)] * 2:
             with naming(example):
-                answer = query_of(engine, setup, example).answer(engine)
-                engine.serve([session.request(example.request, setup.method, answer)])
+                engine.serve([_answering(engine, setup, session, example)])
                 ReferenceTimer(engine, example.request.ids).take_turn()
+    if every_shape:
+        once_captured(engine, partial(_rehearse_batches, engine, setup, concurrency))
+
+
+def _rehearse_batches(engine: Engine, setup: Setup, concurrency: int) -> None:
+    with engine.store.emptied():
+        session = engine.session()
+        arrivals = (
+            (example.request.time * 1e3, _answering(engine, setup, session, example))
+            for example in examples(setup.task, engine.tokenizer, engine.context)
+        )
+        for _ in serve_arrivals(EngineServer(engine, concurrency, plan_late=True), arrivals):
+            pass
+
+
+def _answering(engine: Engine, setup: Setup, session: Session, example: Example) -> Request:
+    return session.request(example.request, setup.method, query_of(engine, setup, example).answer(engine))
 
 
 @dataclass(frozen=True)

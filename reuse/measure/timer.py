@@ -15,6 +15,7 @@ from chunkreuse.measure.arrivals import EngineServer, serve_arrivals
 from chunkreuse.prompt import Tokens
 
 T = TypeVar("T")
+MOST_TRIALS = 4
 
 
 def timed(work: Callable[[], T], device: Devices) -> tuple[T, float]:
@@ -33,6 +34,21 @@ def interleave(timers: Sequence[Callable[[], T]], repeats: int) -> list[list[T]]
     """
     rounds = [[timer() for timer in timers] for _ in range(1 + repeats)]
     return [list(samples) for samples in zip(*rounds[1:], strict=True)]
+
+
+def once_captured(engine: Engine, trial: Callable[[], T]) -> T:
+    """Repeat a trial until it captures no new graph, up to `MOST_TRIALS` times, and return its last result.
+
+    A capture takes as long as many passes. Which batches form depends on the clock, so a trial that was
+    slowed by captures meets other shapes than the next one will.
+    """
+    graphs = engine.runtime.graphs
+    for _ in range(MOST_TRIALS):
+        before = graphs.captured if graphs else 0
+        result = trial()
+        if graphs is None or graphs.captured == before:
+            break
+    return result
 
 
 def first_token(engine: Engine, session: Session, prompt: Prompt, method: Method) -> tuple[Request, float]:

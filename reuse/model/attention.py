@@ -12,6 +12,8 @@ from chunkreuse.kernels.runs import AttentionSpec
 from chunkreuse.kernels.torch_private import sdpa_backend
 
 DENSE_SHARE = 0.85  # past this share of the rows, computing all on the unmasked causal path is quicker
+# On an H100, SDPA spends 40 ms on a plan for each new length. Under this many tokens, that is not won back.
+PLANNED_TOKENS = 16_384
 
 
 def is_plain(spec: AttentionSpec, tokens: int) -> bool:
@@ -25,9 +27,18 @@ def repeats_heads(like: Tensor) -> bool:
 
 
 def causal_attention(
-    kernels: Kernels, spec: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor, visible: Visible
+    kernels: Kernels,
+    spec: AttentionSpec,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Visible,
+    recurring: bool = False,
 ) -> tuple[Tensor, str]:
-    """Give the output, and the name of its back end. Tensors are `[rows or tokens, heads, width]`."""
+    """Give the output, and the name of its back end. Tensors are `[rows or tokens, heads, width]`.
+
+    A `recurring` number of tokens is one of a few that come again and again, as in a graph.
+    """
     queries = len(query) * query.shape[1] // keys.shape[1]
     by_onednn = attention_onednn.suits(keys.device, keys.dtype, queries, len(keys))
     if by_onednn and not kernels.triton and query.dtype == keys.dtype:
@@ -36,9 +47,10 @@ def causal_attention(
     if keys.shape[2] != values.shape[2]:  # expanded from a latent. The other kernels take one width
         width = max(keys.shape[2], values.shape[2])
         query, keys, wide = (pad(x, (0, width - x.shape[2])) for x in (query, keys, values))
-        out, backend = causal_attention(kernels, spec, query, keys, wide, visible)
+        out, backend = causal_attention(kernels, spec, query, keys, wide, visible, recurring)
         return out[..., : values.shape[2]], backend
-    if not is_plain(spec, len(keys)) or len(query) < DENSE_SHARE * len(keys):
+    avoids_plan = kernels.triton and not recurring and _plan_is_a_loss(keys)
+    if avoids_plan or not is_plain(spec, len(keys)) or len(query) < DENSE_SHARE * len(keys):
         out, lse = kernels.attention(query, keys, values, visible, spec.scale, spec.softcap)
         return with_sinks(out, lse, spec.sinks)[0], kernels.attention_name
     if len(query) == len(keys) and not visible.repeats:
@@ -47,6 +59,11 @@ def causal_attention(
     spread = query.new_zeros(len(keys), *query.shape[1:]).index_copy_(0, slots, query)
     out, backend = full_attention(spread, keys, values, spec.scale)
     return out[slots], backend
+
+
+def _plan_is_a_loss(keys: Tensor) -> bool:
+    """For these keys, our Triton kernel is within a tenth of SDPA's speed, and needs no plan."""
+    return keys.is_cuda and keys.itemsize == 2 and keys.shape[2] <= 128 and len(keys) < PLANNED_TOKENS
 
 
 def full_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, str]:

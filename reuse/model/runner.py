@@ -17,6 +17,7 @@ from chunkreuse.model.cpu.norms import install_norms
 from chunkreuse.model.cpu.products import Products
 from chunkreuse.model.driver import Driver
 from chunkreuse.model.guards import HookGuard
+from chunkreuse.model.placement import input_device
 from chunkreuse.model.projection import Projection, skip_late_modules
 from chunkreuse.model.shadow import shadow
 from chunkreuse.model.variants.adapters import follow
@@ -31,13 +32,14 @@ class ModelRunner:
 
     Embeddings, RoPE, scales and the head stay the stock code's business. The runner works on copies of the
     caller's modules, so the caller's model is left as it was. A second copy computes only a layer's
-    queries, keys and values, and has no head.
+    queries, keys and values, and has no head. A `fused` runner uses Triton kernels that give no gradients.
     """
 
-    def __init__(self, model: Any, products: Products | None = None) -> None:
+    def __init__(self, model: Any, products: Products | None = None, fused: bool = False) -> None:
         AttentionInterface.register(ATTENTION, _attention)
         self.products = products or Products(model)
         self.hooks = HookGuard([])
+        self._fused = fused
         self._driver: Driver | None = None
         self._extras: list[None] | None = None  # what follows the hidden states, if a layer gives a tuple
         self.model, layers = self._copy(model)
@@ -90,6 +92,10 @@ class ModelRunner:
         """Copy the model's modules, and route the copy's layers and attention through this runner."""
         tree = shadow(model, ATTENTION)
         self.products.install(tree)
+        if self._fused:
+            from chunkreuse.model.fusion import fuse  # it needs Triton, which not every platform has
+
+            fuse(tree, input_device(model), lambda: self.hooks.active)
         install_norms(tree)
         install_experts(tree, self.products)
         for module in tree.modules():

@@ -177,6 +177,12 @@ def test_graphs_that_fall_back_to_eager_fail(monkeypatch, falls_back):
     assert report.finish()["passed"] == (falls_back == "never")
 
 
+@pytest.mark.parametrize("name", METHODS)
+def test_the_check_of_each_method_runs(name):
+    (row,) = method_rows(name, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    assert row["ok"]
+
+
 def test_a_family_that_reads_the_wrong_state_fails(monkeypatch):
     def halved(request, slot, real=RequestKV.states_at):
         states = real(request, slot)

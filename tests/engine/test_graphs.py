@@ -10,6 +10,7 @@ from tiny import save_tiny
 from chunkreuse import Chunk, Engine, InputError, Prompt, Text
 from chunkreuse.baselines import EPIC, ProphetKV, Reposition
 from chunkreuse.engine import graphs, startup
+from chunkreuse.measure.timer import once_captured
 from chunkreuse.methods import CacheBlend, DriftBlend, Prefix
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="scripts/gpu_check.py checks real graphs")
@@ -68,6 +69,20 @@ def test_the_reference_is_replayed_too(monkeypatch):
     assert timing.replayed and timing.attention.startswith("sdpa")
     with engine.runtime.eagerly():
         assert not engine.full_prefill(REQUEST.ids).replayed
+
+
+def test_a_trial_is_repeated_until_it_captures_nothing(monkeypatch):
+    capture = Capture()
+    engine = captured(monkeypatch, capture)
+    sizes = [1, 2, 2, 8]  # of the prompt in each trial
+
+    def trial():
+        engine.full_prefill(tuple(A[: sizes.pop(0)]))
+        return len(sizes)
+
+    engine.runtime.graphs.forget()
+    assert once_captured(engine, trial) == 1
+    assert once_captured(sized(40), sizes.pop) == 8  # with no graphs, it runs once
 
 
 def test_dropped_graphs_take_their_memory_pool_with_them():

@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from chunkreuse.kernels import Kernels
+from chunkreuse.kernels import Kernels, fused_triton
 from chunkreuse.kernels.attention import Visible
 from chunkreuse.kernels.codec import CODECS, Quantised
 from chunkreuse.kernels.rotation import Rope, Rotation
@@ -53,10 +53,19 @@ def launch_all(dtype, dim, rows, softcap, pairs, interleaved, heads=32, kv_heads
     kernels.paged([reader], [spec], heads)(0, query[: len(few)], *kv[:, : len(few)])
 
 
+def launch_fused():
+    hidden = torch.zeros(1, 5, 4096, dtype=torch.bfloat16)
+    fused_triton.rms_norm(hidden[0, 0], 1e-5, 0, hidden)
+    fused_triton.silu_gate(hidden, hidden)
+    heads = hidden.unflatten(2, (32, 128)).transpose(1, 2)
+    fused_triton.apply_rope(heads, heads[:, :8], heads[:, 0], heads[:, 0])
+
+
 if __name__ == "__main__":
     triton.JITFunction.__getitem__ = compile_only
     for arch in (80, 90):
         target(arch)
+        launch_fused()
         launch_all(torch.bfloat16, 128, 1000, None, 64, False)  # Llama-3.1-8B, prefill
         launch_all(torch.float16, 256, 1000, 50.0, 48, True)  # the widest head, and every option
         launch_all(torch.float32, 64, 1, None, 0, False)  # decoding splits the keys

@@ -228,9 +228,9 @@ def test_kernels_compile_for_a100_and_h100():
     assert done.returncode == 0, done.stderr
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     names = "attention_kernel", "merge_kernel", "gather_kernel", "deviation_kernel", "scatter_kernel"
-    names += "append_kernel", "paged_kernel", "combine_kernel"
+    names += "append_kernel", "paged_kernel", "combine_kernel", "norm_kernel", "gate_kernel", "rope_kernel"
     assert {(c["name"], c["arch"]) for c in compiled} == {(name, arch) for name in names for arch in (80, 90)}
     for kernel in compiled:
-        # What sm_86 and sm_89 allow a block, which is less than either target does.
-        assert kernel["shared"] <= 99 * 1024, kernel
+        # The code for sm_80 must also fit sm_86 and sm_89, which allow a block less.
+        assert kernel["shared"] <= {80: 99, 90: 227}[kernel["arch"]] * 1024, kernel
         assert not kernel["tf32"], kernel

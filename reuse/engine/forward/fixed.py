@@ -145,7 +145,8 @@ class _FixedRows:
         spec = self._runtime.architecture.layers[index]
         visible = self._visible_keys(spec.window, layer.complete and not layer.stops_early)
         keys, values = self._dense
-        out, backend = causal_attention(self._runtime.kernels, spec, query, keys, values, visible)
+        kernels = self._runtime.kernels
+        out, backend = causal_attention(kernels, spec, query, keys, values, visible, recurring=True)
         self._program.backends.add(backend)
         return out
 

@@ -42,9 +42,11 @@ def replay_in_place(runtime: Runtime, graphs: Graphs, steps: Sequence[InPlaceSte
         "paged", partial(Buffers.allocate, TABLE_WORDS, OUTPUTS, architecture.heads, like)
     )
     readers = [step.reader(whole_last_layer=True) for step in steps]
-    if not buffers.fill(Packed(readers, architecture.layers, architecture.heads, rows)):
+    packed = Packed(readers, architecture.layers, architecture.heads, rows)
+    if not buffers.fill(packed):
         return None
-    program = graphs.program(("paged", rows), partial(_Program, runtime, buffers, like, rows))
+    shape = rows, packed.block_rows
+    program = graphs.program(("paged", *shape), partial(_Program, runtime, buffers, like, *shape))
     program.inputs.copy_(torch.from_numpy(np.pad(inputs, ((0, 0), (0, rows - inputs.shape[1])))))
     logits = graphs.run(program)
     return None if logits is None else wanted_rows(logits[None], steps)[0]
@@ -53,13 +55,14 @@ def replay_in_place(runtime: Runtime, graphs: Graphs, steps: Sequence[InPlaceSte
 class _Program:
     """A pass of a fixed number of rows, all of which give logits. It is its own `Driver`."""
 
-    def __init__(self, runtime: Runtime, buffers: Buffers, like: Tensor, rows: int) -> None:
+    def __init__(self, runtime: Runtime, buffers: Buffers, like: Tensor, rows: int, block_rows: int) -> None:
         from chunkreuse.kernels.attention_triton import TARGET_PROGRAMS
 
         architecture = runtime.architecture
         programs = max(1, 2 * TARGET_PROGRAMS // architecture.kv_heads) if like.is_cuda else 2
         self.inputs = torch.zeros(2, rows, dtype=torch.long, device=like.device)  # tokens, then positions
-        self._attend = buffers.launcher(architecture.layers, like, rows, programs, runtime.store.pools[0].kv)
+        stored = runtime.store.pools[0].kv
+        self._attend = buffers.launcher(architecture.layers, like, block_rows, programs, stored)
         self._runner = runtime.runner
         self._index = 0
 

@@ -30,9 +30,10 @@ def prefill_step(
             raise InputError(f"layers must name some of request.attention_layers, not {repair.layers!r}")
     slots = kv.placement.forced.host
     if repair.slots is not None:
-        slots = np.union1d(slots, as_slots(repair.slots, kv.length, "Repair.slots").cpu().numpy())
-        if slots[0] < 0 or slots[-1] >= kv.length:
+        slots = np.append(slots, as_slots(repair.slots, kv.length, "Repair.slots").cpu().numpy())
+        if slots.min() < 0 or slots.max() >= kv.length:
             raise InputError(f"a repair names a slot outside the request's {kv.length}")
+        slots = np.bincount(slots).nonzero()[0]  # sorted, and each once
     if architecture.hybrid:
         slots = slots[slots >= kv.states.exact_end]  # the exact prefix is in the state already
         repair = replace(repair, budgets=_at_attention(architecture, repair.budgets))

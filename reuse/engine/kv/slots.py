@@ -37,7 +37,8 @@ class Slots:
 
     @cached_property
     def tensor(self) -> Tensor:
-        return torch.as_tensor(self._slots, device=self._device)
+        # A blocking copy to a GPU would wait for every layer that is queued there.
+        return torch.as_tensor(self._slots).to(self._device, non_blocking=self._device.type == "cuda")
 
     @cached_property
     def host(self) -> np.ndarray:

@@ -43,12 +43,13 @@ def signs(layout: Stretches, question: Tokens, tokenizer: Any) -> Tensor:
     """Return the features that `WEIGHTS` names for the layout's tokens, as `[tokens, len(WEIGHTS)]`."""
     slots, tokens, starts, distance = layout.host
     cue = layout.host_cues
-    _, kinds, counts = np.unique(tokens, return_inverse=True, return_counts=True)
+    distinct, kinds, counts = np.unique(tokens, return_inverse=True, return_counts=True)
     rarity = counts[kinds] ** -0.5
     word = np.isin(tokens, question) * rarity
     pair = _in_pair_of(np.array(question), tokens) * rarity
     decay = np.append(0, AFTER_DECAY ** np.arange(AFTER_TOKENS))
     likeness = np.bincount(starts, pair + WORD_SHARE * word)[starts]
+    spellings = np.frombuffer(b"".join(map(_spelling(tokenizer), distinct.tolist())), np.uint8)
     columns = [
         np.log1p(distance / 4),
         cue["first"],
@@ -63,7 +64,7 @@ def signs(layout: Stretches, question: Tokens, tokenizer: Any) -> Tensor:
         np.log1p(np.convolve(word + pair, decay)[: len(tokens)]),
         likeness / max(likeness.max(), 1e-6),
         rarity,
-        *np.array(list(map(_spelling(tokenizer), tokens.tolist()))).T,
+        *spellings.reshape(len(distinct), -1)[kinds].T,
     ]
     return torch.from_numpy(np.stack(columns, 1).astype(np.float32)).to(layout.slots.device)
 
@@ -80,13 +81,14 @@ def _in_pair_of(question: np.ndarray, tokens: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(4)
-def _spelling(tokenizer: Any) -> Callable[[int], tuple[bool, ...]]:
-    """Return a function that gives a token's last four signs, which depend only on its spelling."""
+def _spelling(tokenizer: Any) -> Callable[[int], bytes]:
+    """Return a function that gives a token's last four signs as bytes. They depend only on its spelling."""
 
     @cache
-    def of(token: int) -> tuple[bool, ...]:
+    def of(token: int) -> bytes:
         text = "" if tokenizer is None else tokenizer.decode([token])
         first = text.strip()[:1]
-        return first.isupper() or first.isdigit(), text[:1].isalnum(), not first.isalnum(), "\n" in text
+        is_name = first.isupper() or first.isdigit()
+        return bytes([is_name, text[:1].isalnum(), not first.isalnum(), "\n" in text])
 
     return of

@@ -18,6 +18,7 @@ from chunkreuse.benchmark.rounds import Row
 from chunkreuse.benchmark.speed import decoding_timer
 
 REPLAYED_SHAPE = Shape(2, 160, 5)  # long enough for its chunks to be read in place
+REFERENCE_TOKENS = 1024  # a large model runs a much longer prefill eagerly, by design
 _PRODUCT = re.compile(r"linear|matmul|^(add|b)?mm$")
 
 
@@ -45,8 +46,8 @@ def replay_rows(engine: Engine, shape: Shape) -> Iterator[Row]:
     setting = f"{str(engine.model.dtype).removeprefix('torch.')}, {shape.tokens} tokens"
     eager = _eager_products(decoding_timer(engine, request, new_tokens=2))
     yield check_row("graphs replay decoding", setting, eager, 0)
-    eager = _eager_products(partial(engine.full_prefill, request.ids))
-    yield check_row("graphs replay the reference", setting, eager, 0)
+    eager = _eager_products(partial(engine.full_prefill, request.ids[:REFERENCE_TOKENS]))
+    yield check_row("graphs replay a short reference", setting, eager, 0)
     for case in build_cases(request, ["reposition", "cacheblend"], [0.15]):
         case.prepare(engine)
         eager = _eager_products(partial(engine.prefill, request, case.method, keep=False))

@@ -18,7 +18,7 @@ from chunkreuse.model.architecture import relative_error, tolerance
 
 MOST_PROGRAMS = 384  # the least recently used one is dropped
 SMALL_BUCKET = 32
-BUCKETS_PER_DOUBLING = 8
+BUCKETS_PER_DOUBLING = 16
 
 Pause = Callable[[], object]
 Program = Callable[[Pause], Tensor]  # a pass. Its output is valid until another program runs

@@ -212,3 +212,12 @@ def test_the_stock_model_makes_over_1000_launches_by_the_same_count(deep):
     eager, _ = launches.of(lambda: stock_prefill(engine.model, A))
     print(f"stock: {eager} eager launches")
     assert eager > 1000
+
+
+def test_a_pass_with_much_work_in_each_layer_is_not_padded(gathering, monkeypatch):
+    engine = with_programs(Engine(stock_model(num_hidden_layers=6), store=STORE))
+    half = len(REQUEST.ids) // 2 * engine.runtime.architecture.layers[0].row_flops
+    monkeypatch.setattr("chunkreuse.engine.forward.replay_gathering.MOST_LAYER_FLOPS", half)
+    engine.warm(HISTORY, CacheBlend(0.1))
+    assert engine.prefill(REQUEST, CacheBlend(0.1)).replayed
+    assert not engine.full_prefill(REQUEST.ids).replayed

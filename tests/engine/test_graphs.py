@@ -113,10 +113,10 @@ def test_a_bucket_is_one_of_a_few_sizes_and_wastes_little():
         32,
         64,
         160,
-        1152,
-        9216,
+        1088,
+        8704,
     ]
-    assert all(n <= graphs.bucket(n) <= 1.125 * n for n in range(256, 20_000))
+    assert all(n <= graphs.bucket(n) <= 1.0625 * n for n in range(512, 20_000))
 
 
 def frozen(program):

@@ -18,6 +18,8 @@ from chunkreuse.engine.kv.request_kv import PrivateKV
 from chunkreuse.engine.runtime import Runtime
 
 MOST_ROWS = 16_384  # a graph's memory is held for good, and a longer pass hides its launches anyway
+# So does a layer with this much work, which takes an H100 over a millisecond. Padding it would be pure loss.
+MOST_LAYER_FLOPS = 10**12
 
 
 def replay_gathering(runtime: Runtime, graphs: Graphs, step: GatheringStep) -> Tensor | None:
@@ -25,6 +27,8 @@ def replay_gathering(runtime: Runtime, graphs: Graphs, step: GatheringStep) -> T
     if not _is_replayable(runtime, step):
         return None
     counts = _row_counts(step)
+    if counts[len(counts) // 2] * runtime.architecture.layers[0].row_flops > MOST_LAYER_FLOPS:
+        return None
     shape = _shape(step, counts)
     program = graphs.program(shape, partial(FixedPrefill, runtime, graphs, shape))
     program.inputs.copy_(torch.from_numpy(_inputs(step, shape, counts)))

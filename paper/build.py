@@ -11,6 +11,7 @@ from pathlib import Path
 
 import changes
 import fidelity
+import gpu
 import honesty
 import quantised
 import served
@@ -41,7 +42,7 @@ def numbers(made: list[Table]) -> dict[str, str]:
                 if isinstance(cell, Estimate):
                     found[f"{table.name}/{name}/{index}/mean"] = shown(cell.mean)
     found |= fidelity.fidelity_numbers() | changes.change_numbers() | trained.training_numbers()
-    return found | speed.speed_numbers() | served.serving_numbers()
+    return found | speed.speed_numbers() | gpu.gpu_numbers() | served.serving_numbers()
 
 
 def every_table() -> list[Table]:
@@ -49,6 +50,7 @@ def every_table() -> list[Table]:
         *fidelity.fidelity_tables(),
         *changes.change_tables(),
         *speed.speed_tables(),
+        *gpu.gpu_tables(),
         *served.serving_tables(),
         stream.stream_table(),
         quantised.codec_table(),

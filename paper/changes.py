@@ -58,4 +58,5 @@ def change_tables() -> Iterator[Table]:
 def change_numbers() -> dict[str, str]:
     found = {f"replaced/{name}": mean(changed("pie", kinds), "kl") for name, kinds in REPLACED.items()}
     found |= {f"agent/{label.split()[0]}": against_reference(run("agent", label)) for label in ON_AGENTS}
+    found["agent/more recomputed"] = mean(run("agent", f"{BY_EDITS} ratio=0.2"), "kl")
     return {name: shown(value) for name, value in found.items()}

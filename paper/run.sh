@@ -3,7 +3,7 @@
 # Usage: paper/run.sh DATA [WORK [STAGE...]]. paper/README.md lists the stages, and the files that DATA holds.
 set -euo pipefail
 all=(tuning {distilled,rivals}:{135m,360m} frontier:135m methods factorial scale summaries ruler
-    agent edits codecs replay traffic served stream speed coverage)
+    agent agent_log edits codecs replay traffic served stream speed coverage)
 data=$(realpath -e "${1:?usage: paper/run.sh DATA [WORK [STAGE...]]}")
 paper=$(realpath "$(dirname "$0")")
 stages=("${@:3}")
@@ -188,18 +188,20 @@ stage_served() {
 }
 
 stage_stream() {
-    local set=(method=prefix,cacheblend,distilled task=stream task.source=musique task.path=data/musique.jsonl
-        task.passages=4 task.rate=0.4 output_dir=runs/stream)
-    run "${set[@]}" store.device_gib=0.125,0.5,2
-    run "${set[@]}" store.device_gib=2 task.reorder=false
+    run experiment=retrieval_stream method=prefix,cacheblend,distilled store.device_gib=0.25,1,4 task.rate=0.4 \
+        task.path=data/xquad.en.json task.limit=200 task.cold_start=100 output_dir=runs/stream
     keep stream
 }
 
+stage_agent_log() {
+    # The requests of the first three conversations.
+    untimed method=prefix_hosted,pie,driftblend task=agent_trace task.path=data/tau_bench.json task.limit=31 \
+        task.policy=append,prune task.history=1 take_turns=true batch_size=1 output_dir=runs/agent_log
+    keep agent_log
+}
+
 stage_speed() {
-    local set=("${hotpotqa[@]}" task.passages=6 task.limit=10 output_dir=runs/speed)
-    run method=prefix,reposition,prompt_cache,pie,epic,cacheblend,prophetkv,infoflow "${set[@]}"
-    run method=driftblend method.match=chunks "${set[@]}"
-    run method=distilled method.ratio=0.15,0 "${set[@]}"
+    mkdir -p runs/speed
     benchmark() { [ -e "runs/speed/$1.json" ] || chunkreuse-benchmark "$@" --repeats 10 --json "runs/speed/$1.json"; }
     benchmark prefill --cases cacheblend driftblend distilled prompt_cache reposition prefix pie nothing_stored --ratio 0.15 0
     for mode in decode batch scaling throughput; do benchmark $mode; done

@@ -239,6 +239,19 @@ def test_auto_takes_the_match_that_reuses_more(model):
     assert engine.prefill(touched, replace(method, match="chunks")).usage.new == len(A + QUESTION)
 
 
+def test_auto_keeps_the_edited_history_when_chunks_would_reuse_only_a_placeholder_more(model):
+    placeholder = Chunk(random_ids(2, 90))
+    history = Prompt([Text(LEAD), placeholder, Chunk(A), Chunk(B), Chunk(C)])
+    pruned = Prompt([Text(LEAD), placeholder, Chunk(A), placeholder, Chunk(C), Text(QUESTION)])
+    results = {}
+    for match in "auto", "edits", "chunks":
+        engine, method = Engine(model), DriftBlend(match=match)
+        engine.warm(history, method)
+        results[match] = engine.prefill(pruned, method)
+    assert results["chunks"].usage.new < results["edits"].usage.new == results["auto"].usage.new
+    assert_close(results["auto"].logits, results["edits"].logits)
+
+
 def test_the_end_of_a_new_question_is_never_taken_from_the_last_one(model):
     asked = [Prompt([*HISTORY.spans, Text(random_ids(5, seed) + QUESTION)]) for seed in (70, 71)]
     for method in PIE(), DriftBlend():

@@ -20,6 +20,8 @@ from chunkreuse.methods.driftblend.salience import asked, salience
 from chunkreuse.prompt import Prompt
 
 MIN_MATCH = 4
+# KV that was computed in the last prompt is closer than a chunk's, so it is worth a few more new tokens.
+EDITS_SHARE = 0.95
 # Edit matching skips up to this many of a question's last tokens, which match the old question only in form.
 FRESH_TAIL = 32
 # Selection favours a stretch's start more than `FADE` would, as the correction learns from earlier tokens.
@@ -37,7 +39,7 @@ class DriftBlend(ChunkMethod):
     ratio: float = 0.15
     encode_after: str = "passages"
     _: KW_ONLY
-    match: str = "auto"  # match by "chunks" or by "edits"; "auto" takes whichever reuses more
+    match: str = "auto"  # match by "chunks" or by "edits"; "auto" takes edits unless chunks reuse clearly more
     exact_first: bool = True  # also store each chunk right after the leading text, for when it comes first
     probe: bool = True  # select by the question's attention. Without it, by the prompt's text alone
     correct: bool = False
@@ -77,12 +79,14 @@ class DriftBlend(ChunkMethod):
             super().keep_answer(request, cache)
 
     def plan(self, prompt: Prompt, cache: Cache) -> Plan:
-        plans = []
-        if self.match != "chunks":
-            plans.append(self._by_edits(prompt, cache))
-        if self.match != "edits":
-            plans.append(self._by_chunks(prompt, cache))
-        return max(plans, key=lambda plan: sum(hit.length for hit in plan.hits))
+        if self.match == "chunks":
+            return self._by_chunks(prompt, cache)
+        by_edits = self._by_edits(prompt, cache)
+        if self.match == "edits":
+            return by_edits
+        by_chunks = self._by_chunks(prompt, cache)
+        edited, chunked = (sum(hit.length for hit in plan.hits) for plan in (by_edits, by_chunks))
+        return by_edits if edited >= EDITS_SHARE * chunked else by_chunks
 
     def repair(self, request: Request) -> Repair:
         plan = request.plan

@@ -9,6 +9,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import agent_log
 import changes
 import fidelity
 import gpu
@@ -53,6 +54,7 @@ def every_table() -> list[Table]:
         *gpu.gpu_tables(),
         *served.serving_tables(),
         stream.stream_table(),
+        agent_log.agent_log_table(),
         quantised.codec_table(),
         trained.tuning_table(),
         honesty.coverage_table(),

@@ -80,11 +80,15 @@ def _factorial() -> Table:
     return table("factorial", "selection, correction, KL with no context, KL with context, their ratio", rows)
 
 
+def _with_context(label: str) -> str:
+    return printed(label) + " + context" * (PASSAGES in label)
+
+
 def _summaries() -> Table:
     rows = []
     jobs = {recorded.label_of(job): job.records for job in recorded.jobs("summaries")}
     for label, records in closest_first(jobs).items():
-        name = printed(label) + " + context" * (PASSAGES in label)
+        name = _with_context(label)
         changed, _ = answers(records)
         rows.append(
             [name, kl(records), changed, against_reference(records), estimate(records, "flop_speedup").mean]
@@ -99,7 +103,7 @@ def _ruler() -> Table:
         found = closest_first({recorded.label_of(job): job.records for job in jobs})
         for index, (label, records) in enumerate(found.items()):
             figures = kl(records), median(records, "kl"), against_reference(records)
-            rows.append(["" if index else str(length), method_name(label), *figures])
+            rows.append(["" if index else str(length), _with_context(label), *figures])
     return table("ruler", "length, method, KL, median, score - full", rows)
 
 

@@ -40,11 +40,11 @@ def stream_records(
 def _rehearse(engine: Engine, setup: Setup, concurrency: int) -> None:
     """Serve requests before the timing starts, to keep first-call costs off the clock.
 
-    One miss and one hit are enough, except with graphs or a GPU. There every new shape may compile a kernel
+    One miss and one hit are enough, except on a GPU. There every new shape may compile a kernel
     or capture a graph, so every request is served: alone, and then in the batches that its arrival gives.
     """
     requests = examples(setup.task, engine.tokenizer, engine.context)
-    every_shape = engine.device.type != "cpu" or engine.runtime.graphs is not None
+    every_shape = engine.device.type != "cpu"
     with engine.store.emptied():
         session = engine.session()
         for example in requests if every_shape else [next(requests)] * 2:

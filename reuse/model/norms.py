@@ -31,15 +31,15 @@ def swap_norms(
         expected = module.forward(trial)
         for offset in OFFSETS:
             quick = form(module, _epsilon(module), offset)
-            if agree(quick(trial), expected):
+            if agree(quick(trial), expected, atol=1e-7):
                 vars(module)["forward"] = quick
                 break
 
 
-def agree(quick: Tensor, stock: Tensor) -> bool:
-    """Say whether two outputs in fp32 differ only by rounding."""
+def agree(quick: Tensor, stock: Tensor, atol: float = 1e-6) -> bool:
+    """Say whether two outputs in fp32 differ only by rounding. The default allows for sums that cancel."""
     alike = quick.dtype == stock.dtype and quick.shape == stock.shape
-    return alike and torch.allclose(quick, stock, rtol=1e-5, atol=1e-6)
+    return alike and torch.allclose(quick, stock, rtol=1e-5, atol=atol)
 
 
 def _looks_like_norm(module: Any) -> bool:

@@ -39,9 +39,7 @@ class DriftBlend(ChunkMethod):
     ratio: float = 0.15
     encode_after: str = "passages"
     _: KW_ONLY
-    match: str = (
-        "auto"  # match by "chunks" or by "edits"; "auto" takes edits unless chunks reuse clearly more
-    )
+    match: str = "auto"  # "chunks" or "edits"; "auto" takes edits unless chunks reuse clearly more
     exact_first: bool = True  # also store each chunk right after the leading text, for when it comes first
     probe: bool = True  # select by the question's attention. Without it, by the prompt's text alone
     correct: bool = False

@@ -12,6 +12,7 @@ from pathlib import Path
 import agent_log
 import changes
 import fidelity
+import frontier
 import gpu
 import honesty
 import quantised
@@ -43,11 +44,13 @@ def numbers(made: list[Table]) -> dict[str, str]:
                 if isinstance(cell, Estimate):
                     found[f"{table.name}/{name}/{index}/mean"] = shown(cell.mean)
     found |= fidelity.fidelity_numbers() | changes.change_numbers() | trained.training_numbers()
+    found |= frontier.frontier_numbers()
     return found | speed.speed_numbers() | gpu.gpu_numbers() | served.serving_numbers()
 
 
 def every_table() -> list[Table]:
     return [
+        *frontier.frontier_tables(),
         *fidelity.fidelity_tables(),
         *changes.change_tables(),
         *speed.speed_tables(),
@@ -84,7 +87,12 @@ def main() -> None:
         for key in sorted(set(re.findall(r"\\n\{([^}]+)\}", paper)))
     )
     (OUT / "numbers.tex").write_text("\n".join(lines) + "\n", "utf-8")
-    for name, figure in {"headline": fidelity.against_flops(), "answers": fidelity.against_answers()}.items():
+    figures = {
+        "headline": frontier.against_time(["135m"]),
+        "larger": frontier.against_time(["360m", "olmo"]),
+        "answers": fidelity.against_answers(),
+    }
+    for name, figure in figures.items():
         (DOCS / f"{name}.png").write_bytes(render(figure, "png"))
         (OUT / f"{name}.pdf").write_bytes(render(figure, "pdf"))
     speed.draw_throughput(DOCS / "throughput.png")

@@ -11,7 +11,7 @@ import recorded
 from matplotlib.figure import Figure
 from recorded import Records, against_reference, estimate, held_out, median, ratio
 from scipy.stats import spearmanr
-from tables import BACKGROUND, PASSAGES, answers, closest_first, kl, method_name, printed, table
+from tables import BACKGROUND, PASSAGES, answers, closest_first, kl, printed, table
 
 from chunkreuse.experiment.calibration import outcome, threshold
 from chunkreuse.metrics.intervals import Estimate
@@ -153,19 +153,6 @@ def fidelity_numbers() -> dict[str, str]:
     tested = outcome(risky[1::2], BOUND, threshold(risky[::2], BOUND, RATE))
     found |= {f"calibration/{name}": value for name, value in vars(tested).items()}
     return {name: shown(value) for name, value in found.items()}
-
-
-def against_flops() -> Figure:
-    figure, (axes,) = drawing.grid(1, 6.5, 3, 3.4)
-    legend: drawing.Legend = {}
-    series = group(_methods(with_context=True).items(), lambda pair: method_name(pair[0]))
-    for index, (name, alike) in enumerate(series.items()):
-        dots = [drawing.Dot(estimate(job, "flop_speedup"), estimate(job, "kl")) for _, job in alike]
-        legend |= drawing.curve(axes, name, dots, index)
-    axes.set(xscale="log", yscale="log", xlabel="FLOP speed-up", ylabel="Mean KL, nats")
-    for axis in axes.xaxis, axes.yaxis:
-        drawing.log_ticks(axis)
-    return drawing.finish(figure, legend)
 
 
 def against_answers() -> Figure:

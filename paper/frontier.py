@@ -17,7 +17,7 @@ from chunkreuse.metrics.intervals import Estimate
 from chunkreuse.report import drawing
 from chunkreuse.report.formats import Table, shown
 
-MODELS = {"135m": "SmolLM2-135M"}
+MODELS = {"135m": "SmolLM2-135M", "360m": "SmolLM2-360M", "olmo": "OLMo-2-1B"}
 YARDSTICK = "cacheblend"
 TOLERANCE = 1.05  # a job may take this much more than a time that it is held to
 # A series is a method with all its options but the one that buys fidelity with time.
@@ -119,6 +119,7 @@ def frontier_numbers() -> dict[str, str]:
     for model in MODELS:
         jobs = measured(model)
         found[f"{model}/full ms"] = shown(estimate(jobs[YARDSTICK], "reference_ttft_ms").mean)
+        found[f"{model}/full F1"] = shown(estimate(jobs[YARDSTICK], "reference_score").mean)
         for label, records in jobs.items():
             figures: dict[str, Any] = {
                 "ms": round(_ms(records)),
@@ -158,7 +159,7 @@ def _draw(axes: Axes, model: str) -> drawing.Legend:
     axes.axvline(full, color="0.4", lw=0.8, ls=":")
     exact = "Full recomputation and prefix caching: KL 0" if "prefix" in jobs else "Full recomputation"
     place: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "ha": "right", "va": "center"}
-    axes.text(0.99 * full, 0.5, exact, rotation=90, fontsize=drawing.SMALL, **place)
+    axes.text(0.98 * full, 0.5, exact, rotation=90, fontsize=drawing.SMALL, **place)
     axes.set(xscale="log", yscale="log", xlabel="Time to first token, ms", ylabel="Mean KL, nats")
     axes.set_title(MODELS[model], fontsize=drawing.FONT)
     for axis in axes.xaxis, axes.yaxis:

@@ -2,7 +2,7 @@
 # Reruns the paper's experiments. Each stage replaces its part of paper/records; run it again to resume.
 # Usage: paper/run.sh DATA [WORK [STAGE...]]. paper/README.md lists the stages, and the files that DATA holds.
 set -euo pipefail
-all=(tuning {distilled,rivals}:{135m,360m} frontier:135m methods factorial scale summaries ruler
+all=(tuning {distilled,rivals}:{135m,360m} frontier:{135m,360m,olmo} methods factorial scale summaries ruler
     agent agent_log edits codecs replay traffic served stream speed coverage)
 data=$(realpath -e "${1:?usage: paper/run.sh DATA [WORK [STAGE...]]}")
 paper=$(realpath "$(dirname "$0")")
@@ -105,9 +105,23 @@ in_turn() {
     keep "$1"
 }
 
+# The 135M runs whole curves. The larger models run the points near CacheBlend's time and half of it.
 stage_frontier() {
-    in_turn "frontier/$1" experiment=frontier '+sweeps.two_copies="method=driftblend method.match=chunks"' \
-        "+sweeps.sempic='method=sempic method.encode_after=background method.weights=weights/$1/sempic.safetensors'"
+    local two_copies='+sweeps.two_copies="method=driftblend method.match=chunks"'
+    local sempic="+sweeps.sempic='method=sempic method.encode_after=background method.weights=weights/$1/sempic.safetensors'"
+    local one_copy="method=driftblend method.match=chunks method.exact_first=false"
+    local rivals=('+sweeps.rivals="method=reposition,cacheblend method.encode_after=bos,passages"'
+        '+sweeps.epic="method=epic method.encode_after=passages method.k=4,24"')
+    case $1 in
+    135m) in_turn frontier/135m experiment=frontier "$two_copies" "$sempic" ;;
+    360m) in_turn frontier/360m model=smollm2-360m "${rivals[@]}" "$two_copies" "$sempic" \
+        '+sweeps.infoflow="method=infoflow method.encode_after=passages method.ratio=0.12"' \
+        '+sweeps.quick="method=driftblend_quick method.ratio=0.04,0.18"' \
+        "+sweeps.distilled='method=distilled method.weights=weights/360m/distilled.safetensors method.ratio=0,0.04,0.18'" ;;
+    olmo) in_turn frontier/olmo model.name=allenai/OLMo-2-0425-1B-Instruct "${rivals[@]}" \
+        '+sweeps.infoflow="method=infoflow method.encode_after=passages method.ratio=0.14"' \
+        '+sweeps.quick="method=driftblend_quick method.ratio=0.05,0.21"' "+sweeps.one_copy='$one_copy method.ratio=0.14'" ;;
+    esac
 }
 
 stage_methods() {
@@ -158,7 +172,8 @@ print(*dict.fromkeys(paragraphs))' <data/musique.jsonl >essays/musique.txt
     for length in 1024 2048 4096; do
         local set=(task=ruler task.path=essays "task.max_tokens=$length" "${disk[@]}" output_dir=runs/ruler)
         untimed method=reposition,cacheblend,distilled "${set[@]}"
-        untimed method=driftblend method.match=chunks "${set[@]}"
+        untimed method=driftblend method.match=chunks method.correct=false,true "${set[@]}"
+        untimed method=driftblend method.match=chunks method.ratio=0.25 "${set[@]}"
         untimed method=cacheblend method.encode_after=passages "${set[@]}"
     done
     keep ruler

@@ -1,4 +1,4 @@
-"""The measured times: the benchmark's modes, and each method on real prompts."""
+"""The benchmark's times on a CPU."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 import recorded
-from recorded import column, estimate
-from tables import printed, table
+from tables import table
 
 from chunkreuse.benchmark.plots import plot_latency
 from chunkreuse.benchmark.rounds import Row
@@ -47,15 +46,6 @@ def speed_tables() -> Iterator[Table]:
         medians = (round(row[name]["median"]) for name in ("ms", "llamacpp_ms"))
         rows.append([f"{row['job']}: {row['case']}", *medians, _spread(row["speedup"]["samples"])])
     yield table("llamacpp", "job, ms, llama.cpp ms, speed-up (range)", rows)
-    rows = []
-    for job in recorded.jobs("speed"):
-        assert not any(column(job.records, "shared_device"))
-        ours, full = (np.array(column(job.records, name)) for name in ("ttft_ms", "reference_ttft_ms"))
-        flops = estimate(job.records, "flop_speedup").mean
-        rows.append(
-            [printed(recorded.label_of(job)), round(np.median(ours)), _spread((full / ours).tolist()), flops]
-        )
-    yield table("prompts", "method, ms, speed-up (range), FLOP limit", sorted(rows, key=lambda row: row[1]))
 
 
 def speed_numbers() -> dict[str, str]:

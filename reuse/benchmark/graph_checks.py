@@ -43,11 +43,13 @@ def small_model_replay_rows(device: torch.device, dtype: torch.dtype) -> Iterato
 def replay_rows(engine: Engine, shape: Shape) -> Iterator[Row]:
     """A check for each pass that must be replayed. Its error is the number of products that ran eagerly."""
     request = shape.request(engine)
-    setting = f"{str(engine.model.dtype).removeprefix('torch.')}, {shape.tokens} tokens"
+    dtype = str(engine.model.dtype).removeprefix("torch.")
+    setting = f"{dtype}, {shape.tokens} tokens"
     eager = _eager_products(decoding_timer(engine, request, new_tokens=2))
     yield check_row("graphs replay decoding", setting, eager, 0)
-    eager = _eager_products(partial(engine.full_prefill, request.ids[:REFERENCE_TOKENS]))
-    yield check_row("graphs replay a short reference", setting, eager, 0)
+    short = request.ids[:REFERENCE_TOKENS]
+    eager = _eager_products(partial(engine.full_prefill, short))
+    yield check_row("graphs replay a short reference", f"{dtype}, {len(short)} tokens", eager, 0)
     for case in build_cases(request, ["reposition", "cacheblend"], [0.15]):
         case.prepare(engine)
         eager = _eager_products(partial(engine.prefill, request, case.method, keep=False))

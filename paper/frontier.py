@@ -94,7 +94,7 @@ def _matched() -> Table:
                 title = "" if index else f"{name}, {budget}"
                 shares = [ratio(jobs[label], jobs[YARDSTICK], field) for field in ("ttft_ms", "kl")]
                 rows.append([title, NAMES[series_of(label)], setting_of(label, model), *shares])
-    return table("matched", "model and time, method, ratio, time / CacheBlend's, KL / CacheBlend's", rows)
+    return table("matched", "model and time, method, setting, time / CacheBlend's, KL / CacheBlend's", rows)
 
 
 def _every_job(model: str) -> Table:
@@ -105,7 +105,7 @@ def _every_job(model: str) -> Table:
             records = jobs[label]
             figures = [round(_ms(records)), kl(records), *answers(records), against_reference(records)]
             rows.append([name, setting_of(label, model), *figures])
-    titles = "method, ratio, ms, KL, changed answers, lost answers, F1 - full"
+    titles = "method, setting, ms, KL, changed answers, lost answers, F1 - full"
     return table(f"frontier_{model}", titles, rows)
 
 

@@ -6,7 +6,7 @@ import io
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from chunkreuse.report.formats import with_marks
 FONT = 8
 SMALL = 7
 MARKER = 4.5
+DIGIT = 0.65 * FONT  # the width of one
 # Okabe and Ito's palette, without the yellow. Shape and dashes tell methods apart, and colour only helps.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "osD^vP<>Xp*hd"
@@ -122,12 +123,22 @@ def log_ticks(axis: Axis) -> None:
     for steps in (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,):
         candidates = [step * 10.0**power for power in powers for step in steps]
         ticks = [tick for tick in candidates if low <= tick <= high]
-        if len(ticks) <= MOST_TICKS:
+        if len(ticks) <= MOST_TICKS and not (axis is axis.axes.xaxis and _crowded(axis.axes, ticks)):
             break
     few = len(ticks) < 3 and high < 5 * low
     axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]) if few else FixedLocator(ticks, MOST_TICKS))
     axis.set_major_formatter(PLAIN)
     axis.set_minor_locator(NullLocator())
+
+
+def _crowded(axes: Axes, ticks: Sequence[float]) -> bool:
+    """Say whether two neighbouring labels would touch on a logarithmic x axis."""
+    low, high = axes.get_xlim()
+    points = 72 * axes.bbox.width / axes.figure.dpi
+    return any(
+        points * math.log(right / left, high / low) < DIGIT * (max(len(PLAIN(left)), len(PLAIN(right))) + 0.5)
+        for left, right in pairwise(ticks)
+    )
 
 
 def wrapped(text: str, inches: float) -> str:

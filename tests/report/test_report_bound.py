@@ -1,12 +1,14 @@
 """The fastest job under a bound on KL, and the rest of what a reader of a report asks first."""
 
 import csv
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from made_jobs import only_comparison, write_job
 
 from chunkreuse.cli.report import main
+from chunkreuse.report import drawing
 from chunkreuse.report.presentation import Presentation
 from chunkreuse.report.sections import sections
 
@@ -59,6 +61,18 @@ def test_a_figure_has_milliseconds_the_bound_and_a_whole_curve(tmp_path):
     assert legend == ["CacheBlend", "Full recomputation", "KL = 0.02", "Hollow: shared its device"]
     assert results.table.rows[2][0].startswith("CacheBlend [")
     assert any(note.endswith("Shared its device.") for note in results.table.footnotes)
+
+
+@pytest.mark.parametrize("limits", [(5, 40), (210, 3400), (0.0013, 0.016), (1e4, 2e5)])
+def test_the_labels_of_a_logarithmic_axis_do_not_touch(limits):
+    figure, panels = drawing.grid(2, 6.5, 3)
+    for axes in panels:
+        axes.set(xscale="log", xlim=limits, ylabel="Mean KL")
+        drawing.log_ticks(axes.xaxis)
+    figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in panels[0].get_xticklabels()]
+    assert len(boxes) >= 3
+    assert min(right.x0 - left.x1 for left, right in pairwise(boxes)) > 2
 
 
 def test_tables_have_one_name_a_row_for_full_recomputation_and_lost_answers(tmp_path, capsys):

@@ -172,8 +172,7 @@ print(*dict.fromkeys(paragraphs))' <data/musique.jsonl >essays/musique.txt
     for length in 1024 2048 4096; do
         local set=(task=ruler task.path=essays "task.max_tokens=$length" "${disk[@]}" output_dir=runs/ruler)
         untimed method=reposition,cacheblend,distilled "${set[@]}"
-        untimed method=driftblend method.match=chunks method.correct=false,true "${set[@]}"
-        untimed method=driftblend method.match=chunks method.ratio=0.25 "${set[@]}"
+        untimed method=driftblend method.match=chunks "${set[@]}"
         untimed method=cacheblend method.encode_after=passages "${set[@]}"
     done
     keep ruler

@@ -126,9 +126,7 @@ def _harm(records: Records, name: str) -> float:
 
 def fidelity_numbers() -> dict[str, str]:
     methods = held_out("methods")
-    found: dict[str, Any] = {
-        f"share/{label}": ratio(records, methods["cacheblend"]) for label, records in methods.items()
-    }
+    found: dict[str, Any] = {}
     rivals = [label for label in _methods(with_context=True) if label not in OURS]
     found |= {f"over best rival/{label}": ratio(methods[label], methods[rivals[0]]) for label in OURS}
     found["over SemPIC"] = ratio(methods["distilled ratio=0"], methods["sempic" + BACKGROUND])

@@ -123,14 +123,10 @@ def frontier_numbers() -> dict[str, str]:
         for label, records in jobs.items():
             figures: dict[str, Any] = {
                 "ms": round(_ms(records)),
-                "speed-up": estimate(records, "speedup").mean,
                 "time share": ratio(records, jobs[YARDSTICK], "ttft_ms").mean,
                 "F1": against_reference(records),
-                "changed": f"{estimate(records, 'changed_answer').mean:.0%}",
+                "KL share interval": ratio(records, jobs[YARDSTICK]),
             }
-            if label != "prefix":
-                share = ratio(records, jobs[YARDSTICK])
-                figures |= {"KL": _kl(records), "KL share": share.mean, "KL share interval": share}
             found |= {f"{model}/{label}/{name}": shown(value) for name, value in figures.items()}
     return found
 

@@ -2,8 +2,8 @@
 # Reruns the paper's experiments. Each stage replaces its part of paper/records; run it again to resume.
 # Usage: paper/run.sh DATA [WORK [STAGE...]]. paper/README.md lists the stages, and the files that DATA holds.
 set -euo pipefail
-all=(tuning {distilled,rivals}:{135m,360m} frontier:{135m,360m,olmo} methods factorial scale summaries ruler
-    agent agent_log edits codecs replay traffic served stream speed coverage)
+all=(tuning {distilled,rivals}:{135m,360m} frontier:{135m,360m,olmo,granite} methods factorial scale summaries
+    ruler agent agent_log edits codecs replay traffic served stream speed coverage)
 data=$(realpath -e "${1:?usage: paper/run.sh DATA [WORK [STAGE...]]}")
 paper=$(realpath "$(dirname "$0")")
 stages=("${@:3}")
@@ -121,6 +121,10 @@ stage_frontier() {
     olmo) in_turn frontier/olmo model.name=allenai/OLMo-2-0425-1B-Instruct "${rivals[@]}" \
         '+sweeps.infoflow="method=infoflow method.encode_after=passages method.ratio=0.14"' \
         '+sweeps.quick="method=driftblend_quick method.ratio=0.05,0.21"' "+sweeps.one_copy='$one_copy method.ratio=0.14'" ;;
+    granite) in_turn frontier/granite model.name=ibm-granite/granite-3.3-2b-instruct \
+        '+sweeps.rivals="method=reposition,cacheblend"' '+sweeps.epic="method=epic method.encode_after=passages method.k=26"' \
+        '+sweeps.infoflow="method=infoflow method.encode_after=passages method.ratio=0.12"' \
+        '+sweeps.quick="method=driftblend_quick method.ratio=0.18"' "+sweeps.one_copy='$one_copy method.ratio=0.12'" ;;
     esac
 }
 

@@ -9,6 +9,7 @@ import recorded
 from tables import table
 
 from chunkreuse.report.formats import Table, shown
+from chunkreuse.report.names import PLAIN
 
 
 def tuning_table() -> Table:
@@ -17,7 +18,7 @@ def tuning_table() -> Table:
         run = json.loads(file.read_text("utf-8"))
         (_, before), (_, after) = run["training"]["validation_kl"]
         setting = run["method"]["options"]["encode_after"], f"{run['training']['lr']:g}"
-        rows.append([run["method"]["class"], *setting, before, after])
+        rows.append([PLAIN[file.stem.rsplit("_", 2)[0]], *setting, before, after])
     return table("tuning", "method, stored after, rate, KL untrained, after 100 steps", sorted(rows))
 
 

@@ -96,7 +96,8 @@ def _signature(node: ast.FunctionDef) -> str:
     if any("property" in ast.unparse(each) for each in node.decorator_list):
         return f"{node.name}: {returns}"
     node.args.args = [each for each in node.args.args if each.arg not in ("self", "cls")]
-    return f"{node.name}({ast.unparse(node.args)})" + f" -> {returns}" * (returns != "None")
+    arguments = ast.unparse(node.args).replace("=", " = ")
+    return f"{node.name}({arguments})" + f" -> {returns}" * (returns != "None")
 
 
 if __name__ == "__main__":

@@ -36,8 +36,12 @@ class Span:
 
 
 class Text(Span):
-    """A span that is computed in place. Leading text is reused as an exact prefix."""
+    """A piece of a prompt that is not a chunk, such as a system prompt or a question.
+
+    Give it a string or a list of token ids. A chunk method reuses the text before the first chunk as an
+    exact prefix, and computes any other text.
+    """
 
 
 class Chunk(Span):
-    """A span whose stored KV may be reused anywhere in a prompt."""
+    """A piece of a prompt whose stored KV may be reused at any place. Give it a string or token ids."""

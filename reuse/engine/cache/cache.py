@@ -48,15 +48,15 @@ class Cache:
 
     def __init__(self, runtime: Runtime, prompt: Prompt, lookup: Lookup) -> None:
         self.tokenizer: Any = runtime.tokenizer
-        self.bos: Tokens = runtime.bos
-        self.model_context: int = runtime.architecture.context  # in positions
-        self.trained: Trained = runtime.trained
-        self.quantised: bool = runtime.store.codec is not None
+        self.bos: Tokens = runtime.bos  # the beginning-of-sequence token, or nothing if the model has none
+        self.model_context: int = runtime.architecture.context  # the most positions that the model accepts
+        self.trained: Trained = runtime.trained  # the loaded weights, which `Trainable.learned` reads
+        self.quantised: bool = runtime.store.codec is not None  # whether the store has a codec
         # A method keeps its notes on a session here, with itself as the key.
         self.memory: dict[Any, Any] = lookup.history.memories.setdefault(runtime.name, {})
-        # And here those that all sessions of a scope share, such as the keys of KV that it kept in place.
+        # The same for notes that all sessions of a scope share, such as the keys of KV kept in place.
         self.scope: dict[Any, Any] = lookup.history.scope.memories.setdefault(runtime.name, {})
-        self.hybrid: bool = runtime.architecture.hybrid
+        self.hybrid: bool = runtime.architecture.hybrid  # whether the model has recurrent layers
         self.offered: Mapping[Tokens, Entry] = {}  # KV that `Served` has found for some chunks
         self._leading: Tokens | None = None
         self._runtime = runtime

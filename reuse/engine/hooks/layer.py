@@ -51,8 +51,8 @@ class Layer:
         self._kernels = self._request_kv.runtime.kernels
         self._spec = self._request_kv.runtime.architecture.layers[index]
         self.request: Request = request
-        self.index: int = index
-        self.slots: Tensor = self._rows.tensor
+        self.index: int = index  # the layer's number, from 0
+        self.slots: Tensor = self._rows.tensor  # the tokens that this layer is computing
         self.query, self.key, self.value = (_as_vectors(tensor, self._dense.device) for tensor in fresh)
 
     @property

@@ -38,8 +38,8 @@ class Request:
         self.state: dict[Any, Any] = {}  # a method's own, from one of its hooks to a later one
         self.device: torch.device = runtime.device
         self.tokenizer: Any = runtime.tokenizer
-        self.trained: Trained = runtime.trained
-        self.layers: int = len(runtime.architecture.layers)
+        self.trained: Trained = runtime.trained  # the loaded weights, which `Trainable.learned` reads
+        self.layers: int = len(runtime.architecture.layers)  # how many the model has
         self.heads: int = runtime.architecture.heads
         self.kv_heads: int = runtime.architecture.kv_heads
         self._kv = kv

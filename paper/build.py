@@ -89,7 +89,7 @@ def main() -> None:
     (OUT / "numbers.tex").write_text("\n".join(lines) + "\n", "utf-8")
     figures = {
         "headline": frontier.against_time(["135m"]),
-        "larger": frontier.against_time(["360m", "olmo"]),
+        "larger": frontier.against_time(["360m", "olmo", "granite"]),
         "answers": fidelity.against_answers(),
     }
     for name, figure in figures.items():

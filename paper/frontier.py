@@ -17,7 +17,7 @@ from chunkreuse.metrics.intervals import Estimate
 from chunkreuse.report import drawing
 from chunkreuse.report.formats import Table, shown
 
-MODELS = {"135m": "SmolLM2-135M", "360m": "SmolLM2-360M", "olmo": "OLMo-2-1B"}
+MODELS = {"135m": "SmolLM2-135M", "360m": "SmolLM2-360M", "olmo": "OLMo-2-1B", "granite": "Granite-3.3-2B"}
 YARDSTICK = "cacheblend"
 TOLERANCE = 1.05  # a job may take this much more than a time that it is held to
 # A series is a method with all its options but the one that buys fidelity with time.
@@ -82,6 +82,11 @@ def within(model: str, share: float, series: Iterable[str]) -> list[str]:
     return [label for label, records in jobs.items() if series_of(label) in series and _ms(records) <= limit]
 
 
+def _best_rival(model: str, share: float) -> str:
+    """Return the rival with the lowest mean KL in a share of CacheBlend's time."""
+    return min(within(model, share, RIVALS), key=lambda label: _kl(measured(model)[label]))
+
+
 def _matched() -> Table:
     """Ours are chosen by time alone. Of the rivals, the one with the lowest KL is chosen."""
     rows: list[list[Any]] = []
@@ -89,8 +94,9 @@ def _matched() -> Table:
         jobs = measured(model)
         for share, budget in (1, "same"), (0.5, "half"):
             chosen = [found[-1] for series in OURS if (found := within(model, share, [series]))]
-            chosen += sorted(within(model, share, RIVALS), key=lambda label: _kl(jobs[label]))[:1]
-            for index, label in enumerate(chosen):
+            if not chosen:  # none of ours ran at this time, so there is nothing to compare
+                continue
+            for index, label in enumerate([*chosen, _best_rival(model, share)]):
                 title = "" if index else f"{name}, {budget}"
                 shares = [ratio(jobs[label], jobs[YARDSTICK], field) for field in ("ttft_ms", "kl")]
                 rows.append([title, NAMES[series_of(label)], setting_of(label, model), *shares])
@@ -126,13 +132,14 @@ def frontier_numbers() -> dict[str, str]:
                 "time share": ratio(records, jobs[YARDSTICK], "ttft_ms").mean,
                 "F1": against_reference(records),
                 "KL share interval": ratio(records, jobs[YARDSTICK]),
+                "over best rival": ratio(records, jobs[_best_rival(model, 1)]),
             }
             found |= {f"{model}/{label}/{name}": shown(value) for name, value in figures.items()}
     return found
 
 
 def against_time(models: list[str]) -> Figure:
-    figure, panels = drawing.grid(len(models), 6.5, 3, 3.4)
+    figure, panels = drawing.grid(len(models), 6.5, 2, 3.4)
     legend: drawing.Legend = {}
     for axes, model in zip(panels, models, strict=True):
         legend |= _draw(axes, model)

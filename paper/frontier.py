@@ -126,13 +126,14 @@ def frontier_numbers() -> dict[str, str]:
         jobs = measured(model)
         found[f"{model}/full ms"] = shown(estimate(jobs[YARDSTICK], "reference_ttft_ms").mean)
         found[f"{model}/full F1"] = shown(estimate(jobs[YARDSTICK], "reference_score").mean)
+        rival = jobs[_best_rival(model, 1)]
         for label, records in jobs.items():
             figures: dict[str, Any] = {
                 "ms": round(_ms(records)),
                 "time share": ratio(records, jobs[YARDSTICK], "ttft_ms").mean,
                 "F1": against_reference(records),
                 "KL share interval": ratio(records, jobs[YARDSTICK]),
-                "over best rival": ratio(records, jobs[_best_rival(model, 1)]),
+                "over best rival": ratio(records, rival),
             }
             found |= {f"{model}/{label}/{name}": shown(value) for name, value in figures.items()}
     return found

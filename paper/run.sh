@@ -105,7 +105,7 @@ in_turn() {
     keep "$1"
 }
 
-# The 135M runs whole curves. The larger models run the points near CacheBlend's time and half of it.
+# The 135M runs whole curves. The larger models run the points near CacheBlend's time. All but Granite run half of it too.
 stage_frontier() {
     local two_copies='+sweeps.two_copies="method=driftblend method.match=chunks"'
     local sempic="+sweeps.sempic='method=sempic method.encode_after=background method.weights=weights/$1/sempic.safetensors'"

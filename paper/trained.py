@@ -6,10 +6,9 @@ import json
 from typing import Any
 
 import recorded
-from tables import table
+from tables import printed, table
 
 from chunkreuse.report.formats import Table, shown
-from chunkreuse.report.names import PLAIN
 
 
 def tuning_table() -> Table:
@@ -18,7 +17,7 @@ def tuning_table() -> Table:
         run = json.loads(file.read_text("utf-8"))
         (_, before), (_, after) = run["training"]["validation_kl"]
         setting = run["method"]["options"]["encode_after"], f"{run['training']['lr']:g}"
-        rows.append([PLAIN[file.stem.rsplit("_", 2)[0]], *setting, before, after])
+        rows.append([printed(file.stem.rsplit("_", 2)[0]), *setting, before, after])
     return table("tuning", "method, stored after, rate, KL untrained, after 100 steps", sorted(rows))
 
 
